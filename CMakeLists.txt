@@ -1,0 +1,14 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(shmpool LANGUAGES NONE)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "shmpool runs only on Linux; on ${CMAKE_SYSTEM_NAME}, use torch without it.")
+endif()
+
+enable_language(CXX)
+include(csrc/sources.cmake)
+
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_core csrc/bindings.cpp ${SHMPOOL_SOURCES})
+install(TARGETS _core DESTINATION shmpool)

@@ -1,0 +1,52 @@
+// Which parts of the payload have memory behind them. The heap spans the whole payload; a block
+// is handed out only once its range is backed. A slab's entry rises after fallocate and falls
+// before the hole is punched, so at no instant does it promise a page that is not there.
+// Locking: changes need the growth lock, and withdraw() the table lock as well. Reads need none.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "memory.h"
+#include "segment.h"
+
+namespace shmpool {
+
+class Backing {
+ public:
+  // Ranges of the payload, each within one slab and starting where its backed part ends.
+  using Pieces = std::vector<Range>;
+
+  Backing(const Segment& segment, const Memory& memory) : segment_(segment), memory_(memory) {}
+
+  static uint64_t total(const Pieces& pieces);
+  [[nodiscard]] uint64_t reserved() const;
+  [[nodiscard]] bool covers(Range range) const;
+  // What `range` lacks.
+  [[nodiscard]] Pieces missing(Range range) const;
+  // The lowest `size` bytes that are not backed.
+  [[nodiscard]] Pieces lowest_unbacked(uint64_t size) const;
+  // The highest backed bytes within `free`, up to `size` of them.
+  [[nodiscard]] Pieces highest_idle(std::span<const Range> free, uint64_t size) const;
+
+  // Backs all of the pieces, or throws and keeps none.
+  void add(const Pieces& pieces) const;
+  // Giving back takes two steps, so that the slow one needs no table lock.
+  void withdraw(const Pieces& pieces) const;
+  void discard(const Pieces& pieces) const;
+  // Gives back what a process that died while growing or trimming left behind.
+  void recover() const;
+
+ private:
+  [[nodiscard]] uint64_t backed_end(uint64_t slab) const {
+    return (slab * kSlab) + segment_.slab(slab);
+  }
+  void publish(Range piece) const;
+  bool punch(Range piece) const;
+
+  const Segment& segment_;
+  const Memory& memory_;
+};
+
+}  // namespace shmpool

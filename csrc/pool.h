@@ -1,0 +1,122 @@
+// One process's membership of a pool: its row in the ledger, its blocks, and what happens to
+// them at a fork and when another member dies.
+// Locking, outermost first: the growth lock, this process's fork gate, the table lock. Nothing
+// under them calls back into the program, and dropping a Block takes none of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backing.h"
+#include "ledger.h"
+#include "memory.h"
+#include "segment.h"
+
+namespace shmpool {
+
+class Pool;
+
+// This process's hold on a range of the pool. A forked child's copy is a hold of its own.
+class Block {
+ public:
+  Block(Block&&) noexcept = default;
+  ~Block();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  friend class Pool;
+  Block(std::shared_ptr<Pool> pool, BlockId id, std::span<std::byte> bytes, bool unsent)
+      : pool_(std::move(pool)), bytes_(bytes), id_(id), unsent_(unsent) {}
+
+  std::shared_ptr<Pool> pool_;
+  std::span<std::byte> bytes_;
+  BlockId id_;
+  bool unsent_;
+};
+
+// Holds the blocks of one message until it is received or its sender exits.
+struct Handle {
+  uint64_t pool_id;
+  Parcel parcel;
+};
+
+struct Sizes {
+  uint64_t size;
+  std::optional<uint64_t> max_size;
+};
+
+struct Stats {
+  uint64_t reserved_bytes, used_bytes, peak_used_bytes, live_blocks, allocations;
+};
+
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  static std::shared_ptr<Pool> create(const Memory& memory, Sizes sizes,
+                                      const std::optional<std::string>& directory);
+  // Joins the pool behind another process's fd(), which stays the caller's to close.
+  static std::shared_ptr<Pool> attach(const Memory& memory, int fd);
+  ~Pool();
+
+  [[nodiscard]] int fd() const { return segment_.file().fd(); }
+
+  // Never waits for room: sweeps, reaps the dead, grows, and then throws Shortage.
+  Block allocate(uint64_t size);
+  // A block can be sent once, through the pool that it was allocated from.
+  [[nodiscard]] bool can_send(const Block& block) const;
+  Handle send(std::span<Block* const> blocks);
+  std::vector<Block> receive(Handle handle);
+
+  // Changes nothing if it throws.
+  void resize(Sizes sizes);
+  void trim();
+  Stats stats();
+  uint64_t received_bytes();
+  void check_invariants();
+
+ private:
+  friend class Block;
+  class TableLock;
+  class GrowthLock;
+  class Turn;
+
+  // A row, and the descriptor whose lock on that byte of the file shows that its process lives.
+  struct Seat {
+    os::File lifeline;
+    Row row = 0;
+    uint64_t ticket = 0;         // 0 if there is no row
+    std::exception_ptr refusal;  // why not
+  };
+
+  template <typename... Source>
+  explicit Pool(Memory memory, const Source&... source)
+      : memory_(std::move(memory)), segment_(source...) {}
+
+  [[nodiscard]] Header& header() const { return segment_.header(); }
+  Block adopt(BlockId id, bool unsent);
+  void count_allocation();
+  void grow(Range range);
+  void shrink(uint64_t target, bool all_or_nothing);
+
+  // Defined in membership.cpp.
+  void join();
+  [[nodiscard]] bool seated() const;
+  [[nodiscard]] Row row() const;
+  Seat take_seat();
+  void reap();
+  void seat_child() noexcept;
+
+  Memory memory_;
+  Segment segment_;
+  Ledger ledger_ = segment_.ledger();
+  Backing backing_{segment_, memory_};
+  Seat seat_, child_seat_;
+};
+
+}  // namespace shmpool

@@ -1,0 +1,81 @@
+// The pool's sparse file and this process's mapping of it:
+//
+//   header, slab table | ledger chunks | heap extents | payload
+//
+// No page is touched before fallocate has reserved it. The tables lie apart from the payload,
+// behind inaccessible pages, where a stray tensor write does not reach them.
+// Locking: expose() and reserve_chunk() need the table lock.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "ledger.h"
+#include "memory.h"
+#include "os.h"
+
+namespace shmpool {
+
+// The payload is reserved and given back in slabs of one huge page.
+inline constexpr uint64_t kSlab = os::kHugePage;
+
+// Fixed when the pool is created.
+struct Layout {
+  uint64_t pool_id;
+  uint64_t chunks_at, extents_at, payload_at;
+  uint64_t payload_size;
+  uint32_t max_chunks;
+  bool bound_by_file_size;  // rather than by address space
+
+  // The largest layout that the process's limits allow. `wanted` is the user's own figure.
+  static Layout plan(const Memory& memory, uint64_t wanted);
+  [[noreturn]] void throw_too_small() const;
+};
+
+struct Header {
+  Layout layout;
+  os::RobustMutex table_lock, growth_lock;
+  std::atomic<bool> needs_rebuild;
+  std::atomic<uint64_t> size, max_size;
+  std::atomic<uint64_t> slabs;  // no slab from here on was ever reserved
+  uint64_t peak_used_bytes, allocations;
+  Ledger::State ledger;
+};
+
+class Segment {
+ public:
+  Segment(const Memory& memory, const std::optional<std::string>& directory, uint64_t wanted);
+  explicit Segment(int fd);
+
+  [[nodiscard]] const os::File& file() const { return file_; }
+  [[nodiscard]] const os::Mapping& mapping() const { return mapping_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] Header& header() const { return *at<Header>(0); }
+  [[nodiscard]] Ledger ledger() const;
+  // How many bytes at the start of a slab are reserved.
+  [[nodiscard]] std::atomic<uint32_t>& slab(uint64_t index) const {
+    return at<std::atomic<uint32_t>>(sizeof(Header))[index];
+  }
+
+  // Reserves the tables for one more chunk of the ledger.
+  void reserve_chunk(const Memory& memory);
+  // Makes accessible here whatever other processes have added.
+  void expose();
+
+ private:
+  template <typename T>
+  [[nodiscard]] T* at(uint64_t offset) const {
+    return reinterpret_cast<T*>(mapping_.at(offset));
+  }
+  void expose_chunks(uint32_t chunks);
+
+  os::File file_;
+  Layout layout_;
+  os::Mapping mapping_;
+  uint32_t exposed_chunks_ = 0;
+  uint64_t exposed_slabs_ = 0;
+};
+
+}  // namespace shmpool

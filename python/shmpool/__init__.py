@@ -1,0 +1,63 @@
+"""A reserved, reused shared-memory pool for the batches of PyTorch's DataLoader.
+
+Opt in with ``SHMPOOL=1``, ``torch.multiprocessing.set_sharing_strategy("shmpool")`` or `enable`.
+"""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from . import _config, _pool
+from ._errors import OutOfSharedMemoryError
+from ._pool import Stats, stats, trim
+from ._torch import strategy as _strategy
+from ._torch import tensors as _tensors
+
+__all__ = ["OutOfSharedMemoryError", "Stats", "disable", "empty", "enable", "stats", "trim"]
+
+
+def enable(
+    size: float | str | None = None,
+    max_size: float | str | None = None,
+    directory: str | os.PathLike[str] | None = None,
+) -> None:
+    """Send the batches of loaders started from now on through the pool, and reserve it.
+
+    Args:
+        size: Reserved now and kept: bytes, or text such as ``"2GiB"``. Defaults to
+            ``SHMPOOL_SIZE``, then to 64 MiB.
+        max_size: The pool never grows past this. Defaults to ``SHMPOOL_MAX_SIZE``, then to what
+            the memory limit allows.
+        directory: Back the pool by an unlinked file there. Defaults to ``SHMPOOL_DIR``, then to
+            a memfd.
+
+    A second call changes the live pool's sizes. A call that raises changes nothing.
+
+    Raises:
+        ValueError: A setting is malformed.
+        OutOfSharedMemoryError: ``size`` does not fit.
+        RuntimeError: This release of torch lacks something that shmpool relies on.
+    """
+    _strategy.enable(_config.resolve(size, max_size, directory))
+
+
+def disable() -> None:
+    """Return to the previous strategy. Live tensors stay valid; running workers keep the pool."""
+    _strategy.disable()
+
+
+def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Like ``torch.empty``, but in a loader's worker the tensor is in the pool.
+
+    It then reaches the trainer uncopied, so the worker must not write to it after returning it.
+    """
+    shape = size[0] if len(size) == 1 else size
+    if _pool.serving is None:
+        return torch.empty(shape, dtype=dtype)  # type: ignore[arg-type]
+    like = torch.empty(shape, dtype=dtype, device="meta")  # type: ignore[arg-type]
+    storage = _tensors.new_storage(_pool.serving, like.nbytes)
+    return _tensors.view_of(storage, 0, like.dtype, like.shape, like.stride())
+
+
+_strategy.register()

@@ -1,0 +1,82 @@
+"""Settings, from arguments and variables."""
+
+import numbers
+import os
+import re
+from typing import NamedTuple
+
+from _shmpool_boot import OFF, variable
+
+DEFAULT_SIZE = 64 << 20
+_LARGEST_SIZE = 1 << 60
+_ON = ("1", "true", "yes", "on")
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgtp])i?)?(?:b|bytes?)?")
+
+
+class Settings(NamedTuple):
+    size: int
+    max_size: int | None
+    directory: str | None
+    log: bool
+
+
+def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
+    """Fill in what the arguments leave open from the variables, then from the defaults."""
+    size_name, size = _given("size", size, "SHMPOOL_SIZE")
+    max_name, max_size = _given("max_size", max_size, "SHMPOOL_MAX_SIZE")
+    most = None if max_size is None else _bytes(max_name, max_size)
+    if most == 0:
+        raise ValueError(
+            f"shmpool: {max_name}={max_size!r} leaves no room for any batch. Give a size such as"
+            " '8GiB', or leave it unset to grow as far as the memory limit allows."
+        )
+    least = min(DEFAULT_SIZE, most or DEFAULT_SIZE) if size is None else _bytes(size_name, size)
+    if most is not None and least > most:
+        raise ValueError(
+            f"shmpool: {size_name}={size!r} is more than {max_name}={max_size!r}."
+            " Lower the first or raise the second."
+        )
+    place = _directory(*_given("directory", directory, "SHMPOOL_DIR"))
+    return Settings(least, most, place, switch("SHMPOOL_LOG"))
+
+
+def switch(name: str) -> bool:
+    value = variable(name)
+    if value.lower() not in _ON + OFF:
+        raise ValueError(
+            f"shmpool: {name}={value!r} is neither on nor off."
+            " Use 1, true, yes or on; or 0, false, no or off."
+        )
+    return value.lower() in _ON
+
+
+def _given(argument: str, value: object, name: str) -> tuple[str, object]:
+    return (argument, value) if value is not None else (name, variable(name) or None)
+
+
+def _bytes(name: str, value: object) -> int:
+    amount = -1.0
+    if isinstance(value, str):
+        if match := _SIZE.fullmatch(value.strip().lower().replace("_", "")):
+            amount = float(match[1]) * 1024 ** " kmgtp".index(match[2] or " ")
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        amount = float(value)
+    if not (amount == 0 or amount >= 1):
+        raise ValueError(
+            f"shmpool: {name}={value!r} is not a size. Give a number of bytes, or a number with"
+            " a unit such as '512Mi', '2g', '2 GB' or '1.5GiB'; every unit is a power of 1024."
+        )
+    return int(min(amount, _LARGEST_SIZE))
+
+
+def _directory(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str | os.PathLike):
+        path = os.path.expanduser(os.fsdecode(value))
+        if os.path.isdir(path):
+            return os.path.abspath(path)
+    raise ValueError(
+        f"shmpool: {name}={value!r} is not a directory. Give an existing one such as '/dev/shm',"
+        " or leave it unset to use a memfd."
+    )

@@ -1,0 +1,1 @@
+"""Naming the cause of a failure. Nothing here claims more than its evidence shows."""

@@ -1,0 +1,1 @@
+"""A batch to a message and back, and the channel that carries it."""

@@ -1,0 +1,123 @@
+"""Pickling that leaves the bytes of tensors and large arrays in the pool.
+
+Which views overlap is known only once the whole batch has been seen. So the pickle names each
+view by number, and a table beside it says where that view went.
+"""
+
+import io
+import pickle
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from .. import _core, _pool
+from .._torch import tensors
+from . import spans
+
+_LARGE_ARRAY = 16 << 10
+_LARGE_BODY = 1 << 10
+
+_incoming = threading.local()
+
+
+def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
+    """Return a handle that holds the batch's blocks, and its body unless that is in a block too."""
+    stream = io.BytesIO()
+    packer = _Packer(stream, pool)
+    packer.dump(batch)
+    blocks = packer.blocks
+    places = spans.place(pool, packer.views, blocks)
+    shared = {id(at.source): at.source for at in places.values() if not isinstance(at.source, int)}
+    # Second-lane storages are keyed below zero, clear of the blocks' positions.
+    table = [
+        (source if isinstance(source, int) else -id(source), start, shape)
+        for (source, start), shape in ((places[n], shape) for n, shape in enumerate(packer.shapes))
+    ]
+    second_lane = {-key: tensors.reduce_storage(storage) for key, storage in shared.items()}
+    body = pickle.dumps((table, second_lane, stream.getvalue()))
+    if len(body) > _LARGE_BODY:
+        blocks.append(_pool.allocate(pool, len(body)))
+        memoryview(blocks[-1])[:] = body
+        body = b""
+    return pool.send(blocks), body
+
+
+def unpack(blocks: list[_core.Block], body: bytes) -> tuple[Any, int]:
+    """Return the batch, and how many bytes of the pool its tensors hold."""
+    table, second_lane, pickled = pickle.loads(body or blocks.pop())
+    storages = {key: rebuild(*args) for key, (rebuild, args) in second_lane.items()}
+    views: list[object] = []
+    size = 0
+    for source, start, shape in table:
+        storage = storages.get(source)
+        if storage is None:
+            storage = storages[source] = tensors.storage_on(blocks[source])
+            size += storage.nbytes()
+        views.append(storage if shape is None else tensors.view_of(storage, start, *shape))
+    outer = getattr(_incoming, "parts", None)  # unpickling may run a loader of its own
+    _incoming.parts = views, blocks
+    try:
+        return pickle.loads(pickled), size
+    finally:
+        _incoming.parts = outer
+
+
+class _Packer(ForkingPickler):
+    def __init__(self, stream: io.BytesIO, pool: _core.Pool) -> None:
+        super().__init__(stream)
+        self.pool = pool
+        self.blocks: list[_core.Block] = []
+        self.views: list[spans.View] = []
+        self.shapes: list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...]] | None] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.Tensor and tensors.is_plain(obj):
+            return self._reduce_tensor(obj)
+        if isinstance(obj, torch.Tensor):
+            return tensors.reduce_to_plain(obj, has_reducer=kind in self.dispatch_table)
+        if kind is torch.UntypedStorage and obj.device.type == "cpu":
+            return self._reduce_storage(obj)
+        if kind is np.ndarray and _is_large_and_plain(obj):
+            return self._reduce_array(obj)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        shape = tensor.dtype, tuple(tensor.shape), tensor.stride()
+        if tensor.numel() == 0:
+            return tensors.view_of, (torch.UntypedStorage(device="cpu"), 0, *shape)
+        number = len(self.views)
+        self.views.append(spans.tensor_view(tensor, number))
+        self.shapes.append(shape)
+        return _view, (number,)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
+        number, size = len(self.views), storage.nbytes()
+        if size == 0:
+            return torch.UntypedStorage, ()
+        self.views.append(spans.View(0, size, number, size, storage))
+        self.shapes.append(None)
+        return _view, (number,)
+
+    def _reduce_array(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+        order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
+        block = _pool.allocate(self.pool, array.nbytes)
+        np.ndarray(array.shape, array.dtype, block, order=order)[...] = array
+        self.blocks.append(block)
+        return _array, (len(self.blocks) - 1, array.shape, array.dtype, order)
+
+
+def _is_large_and_plain(array: np.ndarray[Any, Any]) -> bool:
+    return array.nbytes >= _LARGE_ARRAY and array.dtype.kind in "biufcmMSU" and array.dtype.isnative
+
+
+def _view(number: int) -> object:
+    return _incoming.parts[0][number]
+
+
+def _array(number: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> object:
+    # Arrays are values in stock torch, so a later fork must not share this one's memory.
+    return np.ndarray(shape, dtype, _incoming.parts[1][number], order=order).copy(order)

@@ -63,15 +63,8 @@ void Backing::add(const Pieces& pieces) const {
   std::atomic<uint64_t>& slabs = segment_.header().slabs;
   slabs = std::max(slabs.load(), (pieces.back().offset / kSlab) + 1);
   try {
-    // A process maps a huge page with one fault, where small pages take 512, and loaders start
-    // new workers every epoch. One refusal is enough: it may have cost a memory compaction.
-    bool huge = true;
     for (const Range& piece : pieces) {
-      const uint64_t offset = segment_.layout().payload_at + piece.offset;
-      memory_.reserve(segment_.file(), offset, piece.size, whole);
-      if (huge && piece.end() % kSlab == 0) {
-        huge = segment_.mapping().make_huge(offset + piece.size - kSlab);
-      }
+      memory_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size, whole);
     }
   } catch (...) {
     for (const Range& piece : pieces) punch(piece);

@@ -11,6 +11,7 @@
 
 #include "errors.h"
 #include "pool.h"
+#include "spare.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -109,4 +110,7 @@ PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   bind_memory(module);
   bind_pool(module);
+  module.def("intercept_malloc", &spare::intercept);
+  module.def("keep_spare", [](uintptr_t address) { spare::keep(std::bit_cast<void*>(address)); });
+  module.def("drop_spare", &spare::drop);
 }

@@ -37,7 +37,10 @@ void Pool::join() {
     fork_gate().unlock();
   };
   const auto in_child = [] {
-    for (Pool* pool : joined_pools()) pool->seat_ = std::exchange(pool->child_seat_, {});
+    for (Pool* pool : joined_pools()) {
+      pool->seat_ = std::exchange(pool->child_seat_, {});
+      pool->segment_.forget_warmth();
+    }
     fork_gate().unlock();
   };
   [[maybe_unused]] static const bool registered =

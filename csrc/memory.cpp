@@ -14,7 +14,7 @@
 namespace shmpool {
 namespace {
 
-constexpr uint64_t kStep = os::kHugePage;
+constexpr uint64_t kStep = 2 << 20;
 constexpr uint64_t kLargestMargin = 512 << 20;
 
 std::string text_of(const std::string& path) { return os::read_text(path).value_or(""); }

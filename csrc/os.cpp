@@ -1,15 +1,19 @@
 #include "os.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstdlib>
 #include <ctime>
+#include <map>
 #include <random>
 #include <system_error>
 
@@ -18,7 +22,6 @@ namespace {
 
 // Spelled out because the headers of a manylinux build are older than the kernels it runs on.
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, Linux 5.14
-constexpr int kCollapse = 25;      // MADV_COLLAPSE, Linux 6.1
 
 [[noreturn]] void fail(int error, const std::string& action) {
   throw std::system_error(error, std::generic_category(), "shmpool could not " + action);
@@ -112,33 +115,22 @@ bool File::byte_is_locked(uint64_t offset) const {
 }
 
 Mapping::Mapping(const File& file, uint64_t size)
-    : area_(mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
-      area_size_(size + kHugePage) {
-  if (area_ == MAP_FAILED) fail(errno, "find address space for the pool");
-  start_ = static_cast<std::byte*>(area_) + (-reinterpret_cast<uintptr_t>(area_) % kHugePage);
-  if (mmap(start_, size, PROT_NONE, MAP_SHARED | MAP_FIXED, file.fd(), 0) == MAP_FAILED) {
-    const int error = errno;
-    munmap(area_, area_size_);
-    fail(error, "map the pool");
-  }
+    : start_(static_cast<std::byte*>(mmap(nullptr, size, PROT_NONE, MAP_SHARED, file.fd(), 0))),
+      size_(size) {
+  if (start_ == MAP_FAILED) fail(errno, "map the pool (is ulimit -v low?)");
   madvise(start_, size, MADV_DONTDUMP);
 }
 
-Mapping::~Mapping() { munmap(area_, area_size_); }
+Mapping::~Mapping() { munmap(start_, size_); }
 
 void Mapping::expose(uint64_t offset, uint64_t size) const {
   must("make the pool accessible",
        [&] { return mprotect(at(offset), size, PROT_READ | PROT_WRITE); });
 }
 
-bool Mapping::make_huge(uint64_t offset) const {
-  return madvise(at(offset), kHugePage, kCollapse) == 0;
-}
-
 bool Mapping::populate(uint64_t offset, uint64_t size) const {
   // Read faults map 16 pages at a time, and shared memory is mapped writable all the same.
-  const uint64_t lead = offset % getpagesize();
-  return madvise(at(offset - lead), size + lead, kPopulateRead) == 0;
+  return madvise(at(offset), size, kPopulateRead) == 0;
 }
 
 void RobustMutex::init() {
@@ -207,6 +199,32 @@ uint64_t random_id() {
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
   const int error = pthread_atfork(prepare, parent, child);
   if (error != 0) fail(error, "register its fork handlers");
+}
+
+bool redirect(const std::string& library, std::string_view function, void* replacement) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  link_map* loaded = nullptr;
+  if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return false;
+  std::map<Elf64_Sxword, uintptr_t> dynamic;
+  for (const auto* entry = loaded->l_ld; entry->d_tag != DT_NULL; ++entry) {
+    dynamic[entry->d_tag] = entry->d_un.d_ptr;
+  }
+  if (dynamic[DT_SYMTAB] < loaded->l_addr) return false;  // only glibc stores addresses there
+  const auto* symbols = std::bit_cast<const Elf64_Sym*>(dynamic[DT_SYMTAB]);
+  const auto* names = std::bit_cast<const char*>(dynamic[DT_STRTAB]);
+  bool found = false;
+  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
+    const auto* first = std::bit_cast<const Elf64_Rela*>(dynamic[table]);
+    for (const Elf64_Rela& import : std::span(first, dynamic[size] / sizeof(Elf64_Rela))) {
+      if (function != names + symbols[ELF64_R_SYM(import.r_info)].st_name) continue;
+      const uintptr_t slot = loaded->l_addr + import.r_offset;
+      void* page = std::bit_cast<void*>(slot - (slot % getpagesize()));
+      if (mprotect(page, 1, PROT_READ | PROT_WRITE) != 0) return false;
+      *std::bit_cast<void**>(slot) = replacement;
+      found = true;
+    }
+  }
+  return found;
 }
 
 }  // namespace shmpool::os

@@ -11,12 +11,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace shmpool::os {
 
 inline constexpr uint64_t kUnlimited = UINT64_MAX;
-inline constexpr uint64_t kHugePage = 2 << 20;
 
 // An owned, close-on-exec descriptor.
 class File {
@@ -52,7 +52,7 @@ class File {
   int fd_ = -1;
 };
 
-// A shared mapping, aligned for huge pages. It is inaccessible until exposed and is left out of
+// A shared mapping. It is inaccessible until exposed and is left out of
 // core dumps, so that neither mlockall nor a crash fills the sparse file behind it.
 class Mapping {
  public:
@@ -63,13 +63,11 @@ class Mapping {
 
   [[nodiscard]] std::byte* at(uint64_t offset) const { return start_ + offset; }
   void expose(uint64_t offset, uint64_t size) const;
-  bool make_huge(uint64_t offset) const;
   bool populate(uint64_t offset, uint64_t size) const;
 
  private:
-  void* area_;
-  uint64_t area_size_;
   std::byte* start_;
+  uint64_t size_;
 };
 
 // A mutex in shared memory that outlives the death of its owner.
@@ -90,5 +88,7 @@ uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
+// Makes a loaded library call `replacement` in place of a function that it imports.
+bool redirect(const std::string& library, std::string_view function, void* replacement);
 
 }  // namespace shmpool::os

@@ -54,7 +54,8 @@ Block Pool::allocate(uint64_t size) {
     ledger_.add_chunk();
   }
   Block block = adopt(ledger_.allocate(holder, size), true);
-  if (const Range range{.offset = *offset, .size = size}; !backing_.covers(range)) {
+  const Range range{.offset = *offset, .size = size};
+  if (!backing_.covers(range)) {
     // The range is already ours, so the others can go on while it gets its memory.
     turn.reset();
     grow(range);
@@ -62,6 +63,9 @@ Block Pool::allocate(uint64_t size) {
   }
   segment_.expose();  // another process may have backed the range since this turn began
   count_allocation();
+  const Range cold = segment_.take_cold(range);
+  turn.reset();
+  segment_.warm_up(cold);
   return block;
 }
 

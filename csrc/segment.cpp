@@ -97,6 +97,22 @@ void Segment::expose() {
   }
 }
 
+Range Segment::take_cold(Range range) {
+  // Only whole stretches: touching past the block could fill a page that is not reserved.
+  constexpr uint64_t kStretch = 256 << 10;
+  uint64_t first = round_up(range.offset, kStretch) / kStretch;
+  const uint64_t last = range.end() / kStretch;
+  if (last > warm_.size()) warm_.resize(last);
+  while (first < last && warm_[first]) ++first;
+  if (first >= last) return {};
+  for (uint64_t stretch = first; stretch < last; ++stretch) warm_[stretch] = true;
+  return {.offset = first * kStretch, .size = (last - first) * kStretch};
+}
+
+void Segment::warm_up(Range cold) const {
+  if (cold.size > 0) mapping_.populate(layout_.payload_at + cold.offset, cold.size);
+}
+
 void Segment::expose_chunks(uint32_t chunks) {
   if (chunks <= exposed_chunks_) return;
   mapping_.expose(layout_.chunks_at, chunk_bytes(chunks));

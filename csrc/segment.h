@@ -4,13 +4,14 @@
 //
 // No page is touched before fallocate has reserved it. The tables lie apart from the payload,
 // behind inaccessible pages, where a stray tensor write does not reach them.
-// Locking: expose() and reserve_chunk() need the table lock.
+// Locking: expose(), reserve_chunk() and take_cold() need the table lock.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ledger.h"
 #include "memory.h"
@@ -18,8 +19,8 @@
 
 namespace shmpool {
 
-// The payload is reserved and given back in slabs of one huge page.
-inline constexpr uint64_t kSlab = os::kHugePage;
+// The payload is reserved and given back in slabs.
+inline constexpr uint64_t kSlab = 2 << 20;
 
 // Fixed when the pool is created.
 struct Layout {
@@ -64,6 +65,13 @@ class Segment {
   // Makes accessible here whatever other processes have added.
   void expose();
 
+  // A fork does not copy the page tables of a shared mapping, and loaders fork every epoch.
+  // Mapping a large block in one call is far cheaper than a fault for each page of it.
+  // take_cold() returns the part of `range` that this process has not mapped yet.
+  Range take_cold(Range range);
+  void warm_up(Range cold) const;
+  void forget_warmth() { warm_.clear(); }
+
  private:
   template <typename T>
   [[nodiscard]] T* at(uint64_t offset) const {
@@ -76,6 +84,7 @@ class Segment {
   os::Mapping mapping_;
   uint32_t exposed_chunks_ = 0;
   uint64_t exposed_slabs_ = 0;
+  std::vector<bool> warm_;
 };
 
 }  // namespace shmpool

@@ -57,7 +57,7 @@ def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
         return torch.empty(shape, dtype=dtype)  # type: ignore[arg-type]
     like = torch.empty(shape, dtype=dtype, device="meta")  # type: ignore[arg-type]
     storage = _tensors.new_storage(_pool.serving, like.nbytes)
-    return _tensors.view_of(storage, 0, like.dtype, like.shape, like.stride())
+    return _tensors.view_of(storage, 0, (like.dtype, like.shape, like.stride()))
 
 
 _strategy.register()

@@ -5,7 +5,7 @@ import operator
 
 import torch
 
-WORKER_ARGUMENTS = ("data_queue", "done_event", "init_fn", "worker_id")
+WORKER_ARGUMENTS = ("data_queue", "done_event", "index_queue", "init_fn", "worker_id")
 
 _NAMES = (
     "UntypedStorage._get_shared_fd",

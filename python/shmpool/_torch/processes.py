@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .. import _config, _core
-from . import fit
+from . import commands, fit
 from .inbox import Inbox
 from .outbox import Outbox
 
@@ -74,7 +74,8 @@ def _connect(
     done = _Flag(event._flag)
     event.set, event.is_set = done.set, done.is_set
     inbox.watch.workers[worker_id] = process
-    outbox = Outbox(inbox.route, worker_id, done.is_set, arguments["init_fn"])
+    commands.write_directly(arguments["index_queue"])
+    outbox = Outbox(inbox.route, worker_id, arguments["index_queue"], done.is_set, arguments["init_fn"])
     arguments.update(data_queue=outbox, done_event=done, init_fn=outbox.start_worker)
     process._args, process._kwargs = call.args, call.kwargs
 

@@ -10,6 +10,8 @@ from torch.multiprocessing import reductions
 
 from .. import _core, _pool
 
+Form = tuple[torch.dtype, Sequence[int], Sequence[int]]  # with the shape and the strides
+
 _CPU = torch.device("cpu")
 
 
@@ -31,17 +33,11 @@ def block_of(storage: torch.UntypedStorage) -> _core.Block | None:
     return block if block is not None and block.address == storage.data_ptr() else None
 
 
-def view_of(
-    storage: torch.UntypedStorage,
-    start: int,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    stride: Sequence[int],
-) -> torch.Tensor:
+def view_of(storage: torch.UntypedStorage, start: int, form: Form) -> torch.Tensor:
     """A tensor that begins at byte `start` of `storage`."""
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(
-        storage, start // dtype.itemsize, shape, stride
-    )
+    dtype, shape, stride = form
+    tensor = torch.empty(0, dtype=dtype, device=_CPU)
+    return tensor.set_(storage, start // dtype.itemsize, shape, stride)
 
 
 def second_lane_kind(storage: torch.UntypedStorage) -> Literal["descriptor", "name"] | None:

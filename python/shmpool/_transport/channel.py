@@ -27,17 +27,17 @@ def send(writer: Descriptor, record: bytes, patience: float) -> bool:
     try:
         os.write(writer.fd, record)
     except BlockingIOError:
-        _wait(writer, select.POLLOUT, patience)
+        ready(writer.fd, select.POLLOUT, patience)
         return False
     return True
 
 
 def receive(reader: Descriptor, patience: float) -> bytes | None:
     """Return the next record, or None if none comes in `patience` seconds."""
-    return os.read(reader.fd, MAX_RECORD) if _wait(reader, select.POLLIN, patience) else None
+    return os.read(reader.fd, MAX_RECORD) if ready(reader.fd, select.POLLIN, patience) else None
 
 
-def _wait(end: Descriptor, event: int, seconds: float) -> bool:
+def ready(fd: int, event: int, seconds: float) -> bool:
     poll = select.poll()
-    poll.register(end.fd, event)
+    poll.register(fd, event)
     return bool(poll.poll(1000 * seconds))

@@ -29,14 +29,8 @@ def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
     packer = _Packer(stream, pool)
     packer.dump(batch)
     blocks = packer.blocks
-    places = spans.place(pool, packer.views, blocks)
-    shared = {id(at.source): at.source for at in places.values() if not isinstance(at.source, int)}
-    # Second-lane storages are keyed below zero, clear of the blocks' positions.
-    table = [
-        (source if isinstance(source, int) else -id(source), start, shape)
-        for (source, start), shape in ((places[n], shape) for n, shape in enumerate(packer.shapes))
-    ]
-    second_lane = {-key: tensors.reduce_storage(storage) for key, storage in shared.items()}
+    second_lane = list(map(tensors.reduce_storage, spans.place(pool, packer.views, blocks)))
+    table = [(view.source, view.start - view.base, view.form) for view in packer.views]
     body = pickle.dumps((table, second_lane, stream.getvalue()))
     if len(body) > _LARGE_BODY:
         blocks.append(_pool.allocate(pool, len(body)))
@@ -48,15 +42,15 @@ def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
 def unpack(blocks: list[_core.Block], body: bytes) -> tuple[Any, int]:
     """Return the batch, and how many bytes of the pool its tensors hold."""
     table, second_lane, pickled = pickle.loads(body or blocks.pop())
-    storages = {key: rebuild(*args) for key, (rebuild, args) in second_lane.items()}
+    storages = {-n: rebuild(*args) for n, (rebuild, args) in enumerate(second_lane, start=1)}
     views: list[object] = []
     size = 0
-    for source, start, shape in table:
+    for source, start, form in table:
         storage = storages.get(source)
         if storage is None:
             storage = storages[source] = tensors.storage_on(blocks[source])
             size += storage.nbytes()
-        views.append(storage if shape is None else tensors.view_of(storage, start, *shape))
+        views.append(storage if form is None else tensors.view_of(storage, start, form))
     outer = getattr(_incoming, "parts", None)  # unpickling may run a loader of its own
     _incoming.parts = views, blocks
     try:
@@ -71,36 +65,24 @@ class _Packer(ForkingPickler):
         self.pool = pool
         self.blocks: list[_core.Block] = []
         self.views: list[spans.View] = []
-        self.shapes: list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...]] | None] = []
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.Tensor and tensors.is_plain(obj):
-            return self._reduce_tensor(obj)
+            return self._reduce_view(spans.tensor_view(obj))
         if isinstance(obj, torch.Tensor):
             return tensors.reduce_to_plain(obj, has_reducer=kind in self.dispatch_table)
         if kind is torch.UntypedStorage and obj.device.type == "cpu":
-            return self._reduce_storage(obj)
+            return self._reduce_view(spans.View(obj, 0, obj.nbytes(), obj.nbytes(), None))
         if kind is np.ndarray and _is_large_and_plain(obj):
             return self._reduce_array(obj)
         return NotImplemented
 
-    def _reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        shape = tensor.dtype, tuple(tensor.shape), tensor.stride()
-        if tensor.numel() == 0:
-            return tensors.view_of, (torch.UntypedStorage(device="cpu"), 0, *shape)
-        number = len(self.views)
-        self.views.append(spans.tensor_view(tensor, number))
-        self.shapes.append(shape)
-        return _view, (number,)
-
-    def _reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
-        number, size = len(self.views), storage.nbytes()
-        if size == 0:
-            return torch.UntypedStorage, ()
-        self.views.append(spans.View(0, size, number, size, storage))
-        self.shapes.append(None)
-        return _view, (number,)
+    def _reduce_view(self, view: spans.View) -> tuple[Any, ...]:
+        if view.used == 0:
+            return _nothing, (view.form,)
+        self.views.append(view)
+        return _view, (len(self.views) - 1,)
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
         order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
@@ -112,6 +94,11 @@ class _Packer(ForkingPickler):
 
 def _is_large_and_plain(array: np.ndarray[Any, Any]) -> bool:
     return array.nbytes >= _LARGE_ARRAY and array.dtype.kind in "biufcmMSU" and array.dtype.isnative
+
+
+def _nothing(form: tensors.Form | None) -> object:
+    storage = torch.UntypedStorage(device="cpu")
+    return storage if form is None else tensors.view_of(storage, 0, form)
 
 
 def _view(number: int) -> object:

@@ -1,87 +1,92 @@
 """Which bytes of a batch's tensors are sent, and by which lane."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+import operator
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from .. import _core, _pool
-from .._torch import tensors
+from .._torch import spare, tensors
 
 _ALIGNMENT = 64
 # From here on, copying a span that is mostly gaps costs more than passing a descriptor.
 _LARGE_SPAN = 4 << 20
 
 
-class View(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class View:
     """Bytes `start` to `end` of a storage, of which `used` are seen."""
 
+    storage: torch.UntypedStorage
     start: int
     end: int
-    number: int
     used: int
-    storage: torch.UntypedStorage
+    form: tensors.Form | None  # None if it is the storage itself
+    # Set by place(): a block's position, or below zero a second-lane storage's; and its first byte.
+    source: int = 0
+    base: int = 0
 
 
-class Place(NamedTuple):
-    """Where a view went: a block, or a storage for the second lane, and its start in bytes there."""
-
-    source: int | torch.UntypedStorage
-    start: int
-
-
-def tensor_view(tensor: torch.Tensor, number: int) -> View:
-    itemsize, used = tensor.itemsize, tensor.nbytes
-    start = int(tensor.storage_offset()) * itemsize
-    if tensor.is_contiguous():
-        return View(start, start + used, number, used, tensor.untyped_storage())
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return View(start, start + (last + 1) * itemsize, number, used, tensor.untyped_storage())
+def tensor_view(tensor: torch.Tensor) -> View:
+    dtype, shape, stride = form = tensor.dtype, tuple(tensor.shape), tensor.stride()
+    start = int(tensor.storage_offset()) * dtype.itemsize
+    size = used = tensor.nbytes
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+        size = (last + 1) * dtype.itemsize
+    return View(tensor.untyped_storage(), start, start + size, used, form)
 
 
-def place(pool: _core.Pool, views: Sequence[View], blocks: list[_core.Block]) -> dict[int, Place]:
-    """Find a place for each view, by its number, adding to `blocks`."""
-    by_storage: dict[int, list[View]] = defaultdict(list)
+def place(
+    pool: _core.Pool, views: Iterable[View], blocks: list[_core.Block]
+) -> list[torch.UntypedStorage]:
+    """Give each view a source, adding to `blocks`. Return the storages for the second lane."""
+    spare.drop()
+    by_storage: dict[int, list[View]] = {}
     for view in views:
-        by_storage[id(view.storage)].append(view)
-    places = {}
+        by_storage.setdefault(id(view.storage), []).append(view)
+    second_lane = []
     for group in by_storage.values():
         storage = group[0].storage
         block = tensors.block_of(storage)
         if block is not None and pool.can_send(block):
-            places.update({view.number: Place(len(blocks), view.start) for view in group})
+            _assign(group, len(blocks), 0)
             blocks.append(block)
-            continue
-        spans = _overlapping(group)
-        if tensors.second_lane_kind(storage) or any(map(_mostly_gaps, spans)):
-            places.update({view.number: Place(storage, view.start) for view in group})
-            continue
-        for end, span in spans:
-            start = span[0].start - span[0].start % _ALIGNMENT
-            for view in span:
-                places[view.number] = Place(len(blocks), view.start - start)
-            blocks.append(_copy(pool, storage, start, end))
-    return places
-
-
-def _overlapping(group: list[View]) -> list[tuple[int, list[View]]]:
-    """Split the views of one storage into runs that overlap, each with its end."""
-    spans: list[tuple[int, list[View]]] = []
-    for view in sorted(group):
-        if spans and view.start < spans[-1][0]:
-            end, span = spans[-1]
-            span.append(view)
-            spans[-1] = max(end, view.end), span
+        elif tensors.second_lane_kind(storage) or not (spans := _spans_to_copy(group)):
+            second_lane.append(storage)
+            _assign(group, -len(second_lane), 0)
         else:
-            spans.append((view.end, [view]))
+            for start, end, span in spans:
+                base = start - start % _ALIGNMENT
+                _assign(span, len(blocks), base)
+                blocks.append(_copy(pool, storage, base, end))
+    return second_lane
+
+
+def _assign(views: Sequence[View], source: int, base: int) -> None:
+    for view in views:
+        view.source, view.base = source, base
+
+
+def _spans_to_copy(group: list[View]) -> list[tuple[int, int, list[View]]]:
+    """Split one storage's views into runs that overlap. None, if a large one is mostly gaps."""
+    spans: list[tuple[int, int, list[View]]] = []
+    group.sort(key=_START)
+    for view in group:
+        if spans and view.start < spans[-1][1]:
+            start, end, span = spans[-1]
+            span.append(view)
+            spans[-1] = start, max(end, view.end), span
+        else:
+            spans.append((view.start, view.end, [view]))
+    for start, end, span in spans:
+        if end - start >= _LARGE_SPAN and end - start > 4 * sum(view.used for view in span):
+            return []
     return spans
 
 
-def _mostly_gaps(run: tuple[int, list[View]]) -> bool:
-    end, span = run
-    size = end - span[0].start
-    return size >= _LARGE_SPAN and 4 * sum(view.used for view in span) < size
+_START = operator.attrgetter("start")
 
 
 def _copy(pool: _core.Pool, storage: torch.UntypedStorage, start: int, end: int) -> _core.Block:
@@ -91,6 +96,8 @@ def _copy(pool: _core.Pool, storage: torch.UntypedStorage, start: int, end: int)
             f"shmpool could not send a tensor that reaches to byte {end} of a storage with"
             f" {storage.nbytes() if address else 0} bytes. Was the storage resized or freed?"
         )
+    if end - start >= spare.SMALLEST:
+        spare.keep(address)
     try:
         return pool.copy(address + start, end - start)
     except _core.Shortage as shortage:

@@ -3,11 +3,9 @@
 import contextlib
 import gc
 import multiprocessing
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -105,5 +103,7 @@ def warm_up(source: Iterable[Any], shared_before: int) -> dict[str, float]:
 
 def rollup(pid: int) -> dict[str, int]:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as lines:
-        return {words[0]: 1024 * int(words[1]) for words in map(str.split, lines) if words[-1] == "kB"}
+        return {
+            words[0]: 1024 * int(words[1]) for words in map(str.split, lines) if words[-1] == "kB"
+        }
     return {}

@@ -3,13 +3,12 @@
 import functools
 import mmap
 import os
-from multiprocessing import resource_tracker
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_unflatten, tree_flatten
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 import shmpool

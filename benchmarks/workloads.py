@@ -102,4 +102,6 @@ def of_size(size: int) -> Workload:
 
 def of_tensors(count: int) -> Workload:
     batches = min(200, max(6, 2000 // count))
-    return Workload(f"{count} tensors a batch", lambda: [[torch.ones(64)] * count], 4, batches=batches)
+    return Workload(
+        f"{count} tensors a batch", lambda: [[torch.ones(64)] * count], 4, batches=batches
+    )

@@ -64,7 +64,8 @@ void Backing::add(const Pieces& pieces) const {
   slabs = std::max(slabs.load(), (pieces.back().offset / kSlab) + 1);
   try {
     for (const Range& piece : pieces) {
-      memory_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size, whole);
+      memory_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size,
+                      whole);
     }
   } catch (...) {
     for (const Range& piece : pieces) punch(piece);

@@ -30,7 +30,7 @@ Handle from_bytes(std::string_view bytes) {
   return handle;
 }
 
-void bind_errors(py::module_& module) {
+void bind_errors(const py::module_& module) {
   py::register_exception<StaleHandle>(module, "StaleHandle", PyExc_RuntimeError);
   static const py::handle shortage =
       py::exception<Shortage>(module, "Shortage", PyExc_RuntimeError).release();
@@ -45,7 +45,7 @@ void bind_errors(py::module_& module) {
   });
 }
 
-void bind_memory(py::module_& module) {
+void bind_memory(const py::module_& module) {
   py::class_<Headroom>(module, "Headroom")
       .def_readonly("limit", &Headroom::limit)
       .def_readonly("available", &Headroom::available)
@@ -56,15 +56,17 @@ void bind_memory(py::module_& module) {
       .def("host", &Memory::host)
       .def("cgroup", &Memory::cgroup)
       .def("oom_kills", &Memory::oom_kills)
-      .def("reserved_file",
-           [](const Memory& memory, uint64_t size) { return memory.reserved_file(size).release(); });
+      .def("reserved_file", [](const Memory& memory, uint64_t size) {
+        return memory.reserved_file(size).release();
+      });
 }
 
-void bind_pool(py::module_& module) {
+void bind_pool(const py::module_& module) {
   py::class_<Block>(module, "Block", py::buffer_protocol())
       .def("__len__", [](const Block& block) { return block.bytes().size(); })
       .def_property_readonly(
-          "address", [](const Block& block) { return std::bit_cast<uintptr_t>(block.bytes().data()); })
+          "address",
+          [](const Block& block) { return std::bit_cast<uintptr_t>(block.bytes().data()); })
       .def_buffer([](const Block& block) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(block.bytes().data()),
                                std::ssize(block.bytes()));
@@ -94,13 +96,12 @@ void bind_pool(py::module_& module) {
              return block;
            })
       .def("can_send", &Pool::can_send)
-      .def("send",
-           [](Pool& pool, const std::vector<Block*>& blocks) { return to_bytes(pool.send(blocks)); })
+      .def("send", [](Pool& pool,
+                      const std::vector<Block*>& blocks) { return to_bytes(pool.send(blocks)); })
       .def("receive",
            [](Pool& pool, std::string_view handle) { return pool.receive(from_bytes(handle)); })
       .def("trim", &Pool::trim)
-      .def("stats",
-           [](Pool& pool) { return std::bit_cast<std::array<uint64_t, 5>>(pool.stats()); })
+      .def("stats", [](Pool& pool) { return std::bit_cast<std::array<uint64_t, 5>>(pool.stats()); })
       .def("received_bytes", &Pool::received_bytes);
 }
 

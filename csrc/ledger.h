@@ -35,8 +35,8 @@ class Ledger {
  public:
   struct Record {
     Range range;
-    uint64_t serial;     // of the message that carried it, 0 before that; never repeats
-    BlockId next;        // in that message, or in the free list
+    uint64_t serial;  // of the message that carried it, 0 before that; never repeats
+    BlockId next;     // in that message, or in the free list
     Row sender;
     Heap::Index extent;  // derived
   };

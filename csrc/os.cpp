@@ -204,7 +204,8 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
 bool redirect(const std::string& library, std::string_view function, void* replacement) {
   void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   link_map* loaded = nullptr;
-  if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return false;
+  if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0)
+    return false;
   std::map<Elf64_Sxword, uintptr_t> dynamic;
   for (const auto* entry = loaded->l_ld; entry->d_tag != DT_NULL; ++entry) {
     dynamic[entry->d_tag] = entry->d_un.d_ptr;

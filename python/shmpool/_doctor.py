@@ -36,7 +36,9 @@ def examine() -> dict[str, Any]:
         "descriptor_limit": _limit(resource.RLIMIT_NOFILE),
         "address_space_limit": _limit(resource.RLIMIT_AS),
         "file_size_limit": _limit(resource.RLIMIT_FSIZE),
-        "settings": _attempt(lambda: {"on": _config.switch("SHMPOOL")} | _config.resolve()._asdict()),
+        "settings": _attempt(
+            lambda: {"on": _config.switch("SHMPOOL")} | _config.resolve()._asdict()
+        ),
         "batch": _attempt(_send_a_batch),
     }
     report["variable_takes_effect"] = report["batch"].pop("automatic", False)
@@ -64,16 +66,19 @@ def render(report: dict[str, Any]) -> str:
         "versions": "shmpool {shmpool}, torch {torch}, Python {python}".format_map(report),
         "/dev/shm": part("dev_shm", lambda x: f"{size(x['used'])} used of {size(x['size'])}"),
         "memory": part(
-            "memory", lambda x: f"{size(x['available'])} available of {size(x['limit'])} ({x['source']})"
+            "memory",
+            lambda x: f"{size(x['available'])} available of {size(x['limit'])} ({x['source']})",
         ),
         "descriptors": f"{report['descriptor_limit'] or 'unlimited'} (ulimit -n)",
         "address space": f"{size(report['address_space_limit'])} (ulimit -v)",
         "file size": f"{size(report['file_size_limit'])} (ulimit -f)",
         "settings": part(
             "settings",
-            lambda x: f"SHMPOOL {'on' if x['on'] else 'off'}, size {size(x['size'])}, max_size"
-            f" {size(x['max_size'])}, in {x['directory'] or 'a memfd'},"
-            f" log {'on' if x['log'] else 'off'}",
+            lambda x: (
+                f"SHMPOOL {'on' if x['on'] else 'off'}, size {size(x['size'])}, max_size"
+                f" {size(x['max_size'])}, in {x['directory'] or 'a memfd'},"
+                f" log {'on' if x['log'] else 'off'}"
+            ),
         ),
         "SHMPOOL=1": "takes effect" if report["variable_takes_effect"] else "has no effect",
         "test batch": part("batch", lambda x: f"{size(x['bytes'])} came intact through a worker"),

@@ -59,7 +59,9 @@ def no_room(
 
 def _full(directory: str) -> str:
     if not directory:
-        return "the kernel refused the memory. To make room, free some or relax vm.overcommit_memory"
+        return (
+            "the kernel refused the memory. To make room, free some or relax vm.overcommit_memory"
+        )
     space = os.statvfs(directory)
     return (
         f"{directory} is too small, with {amount(space.f_bavail * space.f_frsize)} free of"

@@ -6,7 +6,7 @@ about as much as receiving a small batch, and the list nearly always fits the pi
 
 import pickle
 import select
-import weakref
+from multiprocessing.queues import Queue
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,28 +15,29 @@ from .._transport import channel
 _LONGEST = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
 
 
-def write_directly(queue: Any) -> None:
-    """In the trainer, which is the queue's only writer."""
-    reference = weakref.ref(queue)  # a cycle would keep the pipe open past the epoch
+def shorten(queue: object) -> None:
+    if type(queue) is Queue:
+        queue.__class__ = _IndexQueue
 
-    def put(item: object, block: bool = True, timeout: float | None = None) -> None:
-        queue: Any = reference()
-        data = ForkingPickler.dumps(item)
+
+class _IndexQueue(Queue):  # type: ignore[type-arg]
+    """The trainer is its only writer."""
+
+    def put(self: Any, obj: object, block: bool = True, timeout: float | None = None) -> None:
+        data = ForkingPickler.dumps(obj)
         # Once the feeder has a message, all later ones follow it, to stay in order.
-        direct = queue._thread is None and not queue._closed and len(data) <= _LONGEST
-        if direct and channel.ready(queue._writer.fileno(), select.POLLOUT, 0):
-            queue._sem.acquire()
-            queue._writer.send_bytes(data)
+        direct = self._thread is None and not self._closed and len(data) <= _LONGEST
+        if direct and channel.ready(self._writer.fileno(), select.POLLOUT, 0):
+            self._sem.acquire()
+            self._writer.send_bytes(data)
         else:
-            type(queue).put(queue, _Pickled(bytes(data)), block, timeout)
+            Queue.put(self, _Pickled(bytes(data)), block, timeout)
 
-    queue.put = put
-
-
-def poll_directly(queue: Any) -> None:
-    """In the worker, where stock builds a selector for every wait."""
-    fd = queue._reader.fileno()
-    queue._poll = lambda timeout=0.0: channel.ready(fd, select.POLLIN, max(timeout, 0))
+    def _reset(self: Any, after_fork: bool = False) -> None:
+        """Runs as the worker starts. The stock poll builds a selector for every wait."""
+        Queue._reset(self, after_fork)  # type: ignore[attr-defined]
+        fd = self._reader.fileno()
+        self._poll = lambda timeout=0.0: channel.ready(fd, select.POLLIN, max(timeout, 0))
 
 
 class _Pickled:

@@ -92,7 +92,9 @@ def _explain(iterator: Any, error: RuntimeError) -> None:
     timed_out = text.startswith("DataLoader timed out")
     if watch.pin_error is not None and (timed_out or text.startswith("Pin memory thread")):
         error.__cause__ = watch.pin_error
-        _append(error, f"the pin-memory thread died of {watch.pin_error!r}; its traceback is above.")
+        _append(
+            error, f"the pin-memory thread died of {watch.pin_error!r}; its traceback is above."
+        )
     elif timed_out:
         index = iterator._rcvd_idx
         task = iterator._task_info.get(index)

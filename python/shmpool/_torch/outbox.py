@@ -12,7 +12,6 @@ from torch._utils import ExceptionWrapper
 from .. import _core, _descriptor, _errors, _pool
 from .._diagnosis.stacks import Stacks
 from .._transport import channel, codec
-from . import commands
 
 _LONGEST_TRACEBACK = channel.MAX_RECORD // 5  # characters, of up to four bytes
 
@@ -49,13 +48,11 @@ class Outbox:
         self,
         route: Route,
         worker_id: int,
-        index_queue: object,
         is_done: Callable[[], bool],
         init_fn: Callable[[int], None] | None,
     ) -> None:
         self._route = route
         self._worker_id = worker_id
-        self._index_queue = index_queue
         self._is_done = is_done
         self._init_fn = init_fn
         self._parent = 0
@@ -64,7 +61,6 @@ class Outbox:
         """Run as the worker's ``init_fn``, whose errors torch delivers as the first batch."""
         route = self._route
         self._parent = os.getppid()
-        commands.poll_directly(self._index_queue)
         route.stacks.capture(worker_id)  # torch has just installed its own signal handlers
         if isinstance(route.pool, _descriptor.Descriptor):
             try:

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
 from typing import Any
 
 from .. import _config, _core
@@ -57,7 +59,9 @@ def _worker_call(process: Any) -> inspect.BoundArguments | None:
     signature = inspect.signature(target)
     if not all(name in signature.parameters for name in fit.WORKER_ARGUMENTS):
         return None
-    return signature.bind(*process._args, **process._kwargs)
+    call = signature.bind(*process._args, **process._kwargs)
+    queue, event = call.arguments["data_queue"], call.arguments["done_event"]
+    return call if isinstance(queue, Queue) and isinstance(event, Event) else None
 
 
 def _connect(
@@ -66,7 +70,9 @@ def _connect(
     pool_for_loader: Callable[[], tuple[_core.Pool, _config.Settings]],
 ) -> None:
     arguments = call.arguments
-    queue, event, worker_id = (arguments[name] for name in ("data_queue", "done_event", "worker_id"))
+    queue, event, worker_id = (
+        arguments[name] for name in ("data_queue", "done_event", "worker_id")
+    )
     inbox = Inbox.of(queue)
     if inbox is None:
         pool, settings = pool_for_loader()
@@ -74,8 +80,8 @@ def _connect(
     done = _Flag(event._flag)
     event.set, event.is_set = done.set, done.is_set
     inbox.watch.workers[worker_id] = process
-    commands.write_directly(arguments["index_queue"])
-    outbox = Outbox(inbox.route, worker_id, arguments["index_queue"], done.is_set, arguments["init_fn"])
+    commands.shorten(arguments["index_queue"])
+    outbox = Outbox(inbox.route, worker_id, done.is_set, arguments["init_fn"])
     arguments.update(data_queue=outbox, done_event=done, init_fn=outbox.start_worker)
     process._args, process._kwargs = call.args, call.kwargs
 

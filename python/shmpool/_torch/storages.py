@@ -25,7 +25,7 @@ def install(is_on: Callable[[], bool]) -> None:
     stock_share_fd = _Storage._share_fd_cpu_
     stock_share_filename = _Storage._share_filename_cpu_
     stock_is_shared = _Storage.is_shared
-    stock_reduce = reductions.reduce_storage
+    stock_reduce: Any = reductions.reduce_storage
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         if _pool.serving is not None and torch.device(device).type == "cpu":

@@ -87,7 +87,7 @@ class _Packer(ForkingPickler):
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
         order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
         block = _pool.allocate(self.pool, array.nbytes)
-        np.ndarray(array.shape, array.dtype, block, order=order)[...] = array
+        np.ndarray(array.shape, array.dtype, memoryview(block), order=order)[...] = array
         self.blocks.append(block)
         return _array, (len(self.blocks) - 1, array.shape, array.dtype, order)
 

@@ -1,0 +1,79 @@
+# Every target installs what it needs. docs/contributing.md describes them.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4
+JOBS := $(shell nproc)
+CPP := $(wildcard csrc/*.cpp tests/native/*.cpp)
+
+.PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem
+
+# Installs the checkout with one of the extras in pyproject.toml, and again when the C++ changes.
+$(VENV)/.extra-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	touch $@
+
+example: $(VENV)/.extra-example
+	SHMPOOL=1 SHMPOOL_LOG=1 $(BIN)/python examples/train_photos.py
+
+test: $(VENV)/.extra-test
+	$(BIN)/python $(PYTEST)
+
+test-long: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -m long
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*.h tests/native/*.h
+	printf '%s\n' $(CPP) | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++20 \
+	  -Icsrc $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CPP) csrc/*.h tests/native/*.h
+
+benchmark: $(VENV)/.extra-benchmark
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: $(VENV)/.extra-test
+	$(BIN)/cmake -S tests/native -B build/native
+	$(BIN)/cmake --build build/native --target soak --parallel $(JOBS)
+	build/native/soak 10000 10000000 $(or $(SEED),1)
+
+mutants: $(VENV)/.extra-test
+	$(BIN)/python $(PYTEST) tests/mutants
+
+package: $(VENV)/.extra-test $(VENV)/.extra-package
+	$(BIN)/python -m pytest tests/package
+
+MATRIX := py3.10-torch2.5.1 py3.12-torch2.8.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0
+CONDA := micromamba create --quiet --yes --channel conda-forge pip
+release = $(word $(1),$(subst -torch, ,$(subst py,,$(2))))
+
+# conda-forge has CPU builds of torch, but none yet of the newest release.
+.envs/py3.15-torch2.16.0:
+	$(CONDA) --prefix ./$@ python=3.15
+	$@/bin/python -m pip install --quiet torch==2.16.0
+
+.envs/py%:
+	$(CONDA) --prefix ./$@ python=$(call release,1,$*) 'pytorch=$(call release,2,$*)=cpu*'
+
+.envs/ecosystem:
+	$(CONDA) --prefix ./$@ python=3.11 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+
+.PRECIOUS: .envs/py% $(VENV)/.extra-%
+
+matrix: test $(MATRIX:%=matrix-%)
+
+matrix-%: .envs/%
+	$</bin/python -m pip install --quiet '.[test]'
+	$</bin/python $(PYTEST) tests/unit tests/integration
+
+ecosystem: .envs/ecosystem
+	$</bin/python -m pip install --quiet '.[test,ecosystem]'
+	$</bin/python $(PYTEST) tests/ecosystem

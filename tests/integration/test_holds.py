@@ -1,0 +1,209 @@
+"""A block is not reused while anyone can still read it."""
+
+import copy
+import gc
+import io
+import multiprocessing
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+import shmpool
+from shmpool import _core, _pool
+from support import Numbered, call, check, check_epoch, churn, items, loader, pattern
+
+pytestmark = pytest.mark.usefixtures("pool")
+FORK = multiprocessing.get_context("fork")
+
+
+def received():
+    [batch] = items(lambda _: pattern(7, 8192))
+    return batch
+
+
+def through_autograd(batch):
+    weight = torch.ones(len(batch), dtype=torch.float64, requires_grad=True)
+    loss = (weight * batch).sum()
+    return lambda: torch.autograd.grad(loss, weight)[0].int()
+
+
+def through_storage(batch):
+    storage = batch.untyped_storage()
+    return lambda: torch.empty(0, dtype=torch.int32).set_(storage)
+
+
+def through_dlpack(batch):
+    capsule = torch.utils.dlpack.to_dlpack(batch)
+    return lambda: torch.from_dlpack(capsule)
+
+
+def through_numpy_after_a_move(batch):
+    array = batch.numpy()
+    batch.share_memory_().zero_()
+    cycle = [batch.untyped_storage()]  # the collector must not take the block from it
+    cycle.append(cycle)
+    return lambda: torch.from_numpy(array)
+
+
+def through_numpy_after_a_second_queue(batch):
+    array, queue = batch.numpy(), FORK.SimpleQueue()
+    queue.put(batch)
+    assert torch.equal(queue.get(), pattern(7, 8192))
+    return lambda: torch.from_numpy(array)
+
+
+def after_saving(batch):
+    torch.save(batch, io.BytesIO())
+    return batch.clone
+
+
+def after_a_deep_copy_is_overwritten(batch):
+    copy.deepcopy(batch).zero_()
+    return batch.clone
+
+
+def after_disable(batch):
+    shmpool.disable()
+    shmpool.enable()
+    return batch.clone
+
+
+KEEPERS = {
+    "view": lambda batch: batch.view(2, -1).flatten,
+    "detach": lambda batch: batch.detach().clone,
+    "numpy": lambda batch: batch.numpy().copy,
+    "numpy dlpack": lambda batch: np.from_dlpack(batch).copy,
+    "dlpack": through_dlpack,
+    "storage": through_storage,
+    "autograd": through_autograd,
+    "share_memory_": lambda batch: batch.share_memory_().clone,
+    "numpy after a move": through_numpy_after_a_move,
+    "numpy after a second queue": through_numpy_after_a_second_queue,
+    "torch.save": after_saving,
+    "deepcopy": after_a_deep_copy_is_overwritten,
+    "disable": after_disable,
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+def test_batch_survives_reuse_when_kept_through(name):
+    read = KEEPERS[name](received())
+    gc.collect()
+    churn()
+    assert torch.equal(torch.as_tensor(read()), pattern(7, 8192))
+    del read
+    gc.collect()
+    assert shmpool.stats().used_bytes == 0
+
+
+def test_batch_kept_only_by_a_forked_child_survives_reuse():
+    kept, reused = [received()], FORK.Event()
+
+    def read_later():
+        reused.wait()
+        assert np.array_equal(kept[0], pattern(7, 8192))
+
+    child = FORK.Process(target=read_later)
+    child.start()
+    kept.clear()
+    churn()
+    reused.set()
+    child.join()
+    assert child.exitcode == 0 and shmpool.stats().used_bytes == 0
+
+
+def test_batch_that_a_child_drops_survives_in_the_parent():
+    kept = [received()]
+    child = FORK.Process(target=kept.clear)
+    child.start()
+    child.join()
+    churn()
+    assert child.exitcode == 0 and torch.equal(kept[0], pattern(7, 8192))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_batch_kept_only_by_a_later_loaders_workers_survives_reuse(method):
+    dataset = TensorDataset(*next(iter(loader(Numbered(16), 16))))
+    later = loader(dataset, persistent_workers=True, multiprocessing_context=method)
+    check_epoch(later, 16)
+    dataset.tensors = torch.empty(16), torch.empty(16)
+    churn(32768)
+    check_epoch(later, 16)
+
+
+def test_handle_read_twice_is_an_error_even_when_its_block_is_in_flight_again():
+    sender = _pool.current
+    receiver = _core.Pool.attach(_pool.memory(), sender.fileno())
+
+    def send(text):
+        block = sender.allocate(len(text))
+        memoryview(block)[:] = text
+        return sender.send([block])
+
+    first = send(b"first")
+    assert bytes(receiver.receive(first)[0]) == b"first"
+    later = send(b"later")
+    with pytest.raises(_core.StaleHandle):
+        receiver.receive(first)
+    assert bytes(receiver.receive(later)[0]) == b"later"
+
+
+def tick(_=None):
+    signal.signal(signal.SIGALRM, lambda *_: shmpool.stats())
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+
+
+def load_under_a_timer():
+    tick()
+    shmpool.enable(size="256MiB")
+    shmpool.enable(size=0)
+    check_epoch(list(loader(Numbered(2000, 65536), worker_init_fn=tick)), 2000)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    print("intact")
+
+
+def test_timer_signal_at_1_khz_disturbs_nothing():
+    assert call(load_under_a_timer)[0] == "intact\n"
+
+
+def interrupt_at_random(persistent):
+    """Ctrl-C, as a terminal sends it to all; or as a notebook might, to the trainer alone."""
+    shmpool.enable()
+    trainer, chance, kept, armed = os.getpid(), random.Random(0), [], False
+
+    def interrupt(*_):
+        if armed and os.getpid() == trainer:
+            for worker in [] if persistent else multiprocessing.active_children():
+                os.kill(worker.pid, signal.SIGINT)
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    source = loader(Numbered(2000), persistent_workers=persistent, multiprocessing_context="fork")
+    for _ in range(60):
+        batches = iter(source)
+        kept.append(next(batches))
+        next(batches)
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.01))
+            for batch in batches:
+                check(batch)
+        except KeyboardInterrupt:
+            pass
+        armed = False
+        batch = batches = None
+    check_epoch(source, 2000)
+    assert [check(batch) for batch in kept] == [[0, 1]] * 60
+    del kept, source
+    gc.collect()
+    print(shmpool.stats().used_bytes)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_ctrl_c_at_any_point_leaves_batches_intact_and_no_leak(persistent):
+    assert call(interrupt_at_random, persistent)[0] == "0\n"

@@ -1,0 +1,79 @@
+"""Torch's real pin-memory thread. With no GPU, a copy stands in for the pinning call."""
+
+import resource
+
+import pytest
+import torch
+from torch.utils.data._utils import pin_memory
+
+import shmpool
+from support import MIB, Numbered, Unloadable, check, check_epoch, items, loader, pattern
+
+pytestmark = pytest.mark.usefixtures("pool", "pinning")
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: self.clone())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    if hasattr(torch, "accelerator"):
+        stand_ins = {
+            "is_available": lambda: True,
+            "current_accelerator": lambda *_, **__: torch.device("cuda"),
+            "current_device_index": lambda: 0,
+            "set_device_index": lambda _: None,
+        }
+        for name, function in stand_ins.items():
+            monkeypatch.setattr(torch.accelerator, name, function)
+
+
+def test_persistent_pinned_loader_over_epochs_and_early_breaks():
+    batches = loader(Numbered(40), pin_memory=True, persistent_workers=True)
+    for _ in range(4):
+        assert check(next(iter(batches))) == [0, 1]
+        kept = list(batches)
+        check_epoch(kept, 40)
+    assert not kept[0][0].is_shared() and shmpool.stats().allocations >= 160
+    del batches
+    assert shmpool.stats().used_bytes == 0
+
+
+def test_wide_batches_do_not_run_the_thread_out_of_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        [batch] = items(lambda _: [pattern(n, 64) for n in range(1000)], pin_memory=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert all(torch.equal(row, pattern(n, 64)) for n, row in enumerate(batch))
+
+
+def test_errors_take_their_batchs_place_and_the_thread_lives():
+    shmpool.enable(max_size="1MiB")
+    makers = [Unloadable, lambda: pattern(0, 2 * MIB), lambda: pattern(2)]
+    batches = iter(items(lambda index: makers[index](), 3, pin_memory=True))
+    with pytest.raises(ValueError, match="not a number"):
+        next(batches)
+    with pytest.raises(shmpool.OutOfSharedMemoryError):
+        next(batches)
+    assert torch.equal(next(batches), pattern(2))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize(
+    ("timeout", "words"),
+    [(0, "Pin memory thread exited unexpectedly"), (1, "DataLoader timed out")],
+)
+def test_exception_that_ends_the_thread_is_the_cause(monkeypatch, timeout, words):
+    class Fatal(BaseException):
+        pass
+
+    def fail(*_):
+        raise Fatal("no pinning today")
+
+    monkeypatch.setattr(pin_memory, "pin_memory", fail)
+    with pytest.raises(RuntimeError, match=f"(?s)^{words}.*no pinning today") as caught:
+        next(iter(items(pattern, pin_memory=True, timeout=timeout)))
+    assert isinstance(caught.value.__cause__, Fatal)

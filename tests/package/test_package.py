@@ -1,0 +1,64 @@
+"""Build the distributions into dist/, and install each outside the checkout."""
+
+import os
+import shutil
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, TESTS, after, python, run
+
+DIST = ROOT / "dist"
+TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    shutil.rmtree(DIST, ignore_errors=True)
+    raw = tmp_path_factory.mktemp("raw")
+    python("-m", "build", "--outdir", raw, ROOT, timeout=600)
+    python("-m", "auditwheel", "repair", "--wheel-dir", DIST, *raw.glob("*.whl"), env=TOOLS)
+    [sdist], [wheel] = raw.glob("*.tar.gz"), DIST.glob("*.whl")
+    return {"wheel": wheel, "sdist": shutil.move(sdist, DIST), "git": f"git+file://{ROOT}"}
+
+
+def test_wheel_is_manylinux_typed_and_free_of_libtorch(built):
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        names = wheel.namelist()
+        [extension] = [name for name in names if ".so" in name]
+        assert b"libtorch" not in wheel.read(extension)
+    assert "manylinux" in built["wheel"].name
+    assert {"shmpool/py.typed", "shmpool/_core.pyi"} <= set(names)
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_installed_package_works_and_uninstalls_without_a_trace(built, source, tmp_path):
+    # A new environment that borrows this one's torch, but not its shmpool.
+    python("-m", "venv", tmp_path / "env")
+    (borrowed := tmp_path / "borrowed").mkdir()
+    for entry in Path(sysconfig.get_path("platlib")).iterdir():
+        if "shmpool" not in entry.name:
+            (borrowed / entry.name).symlink_to(entry)
+    [site] = tmp_path.glob("env/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(str(borrowed))
+
+    def there(*arguments):
+        options = {"env": {"SHMPOOL": "1"}, "within": after(f"cd {tmp_path}"), "timeout": 600}
+        return run(tmp_path / "env/bin/python", *arguments, **options)
+
+    plain = TESTS / "integration/programs/plain.py"
+    there("-m", "pip", "install", "--no-deps", "--no-cache-dir", built[source])
+    assert there(plain, "fork") == ("shmpool True\n", "")
+    there("-m", "pip", "uninstall", "--yes", "torch-shmpool")
+    assert there(plain, "fork") == ("file_descriptor False\n", "")
+
+
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_build_for_another_system_stops_with_one_line(system, tmp_path):
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, f"-DCMAKE_SYSTEM_NAME={system}"]
+    assert f"shmpool runs only on Linux; on {system}" in run(*command, env=TOOLS, status=1)[1]

@@ -1,0 +1,79 @@
+import math
+import re
+
+import numpy as np
+import pytest
+
+from shmpool import _config
+from support import MIB
+
+GIB = 1024 * MIB
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        ("2g", 2 * GIB),
+        ("2G", 2 * GIB),
+        (" 2 GB ", 2 * GIB),
+        ("1.5GiB", 1536 * MIB),
+        (".5 gib", 512 * MIB),
+        ("512Mi", 512 * MIB),
+        ("512m", 512 * MIB),
+        ("64kB", 65536),
+        ("1T", 1024 * GIB),
+        ("4096", 4096),
+        ("4096 B", 4096),
+        ("4096 bytes", 4096),
+        ("1_000_000", 10**6),
+        ("129e6", 129 * 10**6),
+        (0, 0),
+        (2e9, 2 * 10**9),
+        (np.int64(4096), 4096),
+    ],
+)
+def test_sizes_are_read_as_people_type_them(typed, size, monkeypatch):
+    assert _config.resolve(size=typed).size == size
+    monkeypatch.setenv("SHMPOOL_SIZE", f' "{typed}"\r')
+    assert _config.resolve().size == size
+
+
+@pytest.mark.parametrize(
+    "bad", ["lots", "2 GG", "-1", "1,5g", "g", "", -1, 0.5, True, math.nan, []]
+)
+@pytest.mark.parametrize("name", ["size", "max_size"])
+def test_bad_size_names_the_argument_its_value_and_the_forms(name, bad):
+    with pytest.raises(ValueError, match=f" {name}={re.escape(repr(bad))} .*'1.5GiB'"):
+        _config.resolve(**{name: bad})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("SHMPOOL_SIZE", "big", "1.5GiB"),
+        ("SHMPOOL_MAX_SIZE", "50%", "1.5GiB"),
+        ("SHMPOOL_MAX_SIZE", "0", "leave it unset"),
+        ("SHMPOOL_DIR", "/no/such/place", "/dev/shm"),
+        ("SHMPOOL_LOG", "loud", "yes"),
+    ],
+)
+def test_bad_variable_is_named(name, value, advice, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name}='{value}'.*{advice}"):
+        _config.resolve()
+
+
+def test_arguments_win_over_variables_and_empty_variables_are_unset(monkeypatch, tmp_path):
+    monkeypatch.setenv("SHMPOOL_SIZE", "nonsense")
+    monkeypatch.setenv("SHMPOOL_MAX_SIZE", "1g")
+    monkeypatch.setenv("SHMPOOL_DIR", "")
+    monkeypatch.setenv("SHMPOOL_LOG", " Yes ")
+    assert _config.resolve(size="1m") == (MIB, GIB, None, True)
+    assert _config.resolve(1, 2, tmp_path) == (1, 2, str(tmp_path), True)
+
+
+def test_default_size_yields_to_max_size_but_a_given_one_does_not():
+    assert _config.resolve().size == 64 * MIB
+    assert _config.resolve(max_size="8m").size == 8 * MIB
+    with pytest.raises(ValueError, match="size='9m' is more than max_size='8m'"):
+        _config.resolve("9m", "8m")

@@ -2,21 +2,25 @@
 
 import dataclasses
 import functools
+import importlib.resources
+import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import shmpool
+from shmpool._errors import amount
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     title: str
-    make_samples: Callable[[], Sequence[Any]]
+    make_samples: Callable[[], Any]
     batch_size: int
     collate: Callable[[list[Any]], Any] = default_collate
     batches: int = 50  # in an epoch
@@ -97,7 +101,7 @@ HEADLINE = {
 def of_size(size: int) -> Workload:
     batches = min(200, max(6, (1 << 30) // size))
     make = functools.partial(torch.ones, (1, size // 4), dtype=torch.uint8)
-    return Workload(f"{size >> 10} KiB a batch", make, 4, batches=batches)
+    return Workload(f"{amount(size)} a batch", make, 4, batches=batches)
 
 
 def of_tensors(count: int) -> Workload:
@@ -105,3 +109,26 @@ def of_tensors(count: int) -> Workload:
     return Workload(
         f"{count} tensors a batch", lambda: [[torch.ones(64)] * count], 4, batches=batches
     )
+
+
+class Photos:
+    """Decodes, crops and normalises scikit-learn's two photos, as an ImageNet pipeline does."""
+
+    def __init__(self) -> None:
+        folder = importlib.resources.files("sklearn.datasets.images")
+        self.files = [(folder / name).read_bytes() for name in ("china.jpg", "flower.jpg")]
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> Any:
+        photo = Image.open(io.BytesIO(self.files[index % 2]))
+        crop = photo.resize(
+            (224, 224), Image.Resampling.BILINEAR, (index, index, index + 320, index + 320)
+        )
+        return torch.from_numpy(np.array(crop)).permute(2, 0, 1).contiguous().div(255).sub_(
+            0.5
+        ), index % 2
+
+
+JPEG = Workload("64 JPEGs of 640x427 to float32", Photos, 64, batches=20)

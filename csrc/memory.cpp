@@ -169,7 +169,7 @@ void Memory::reserve(const os::File& file, uint64_t offset, uint64_t size, uint6
 }
 
 os::File Memory::reserved_file(uint64_t size) const {
-  os::File file = os::File::in_memory("shmpool-tensor");
+  os::File file = os::File::in_memory("shmpool-file");
   reserve(file, 0, size, size);
   return file;
 }

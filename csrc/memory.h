@@ -34,7 +34,7 @@ class Memory {
   void require(uint64_t size, uint64_t whole) const;
   // fallocate in checked steps: other processes may be taking the same memory.
   void reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const;
-  // A fully reserved memfd, for a tensor that is shared outside the pool.
+  // A fully reserved memfd, for what is shared outside the pool.
   [[nodiscard]] os::File reserved_file(uint64_t size) const;
 
  private:

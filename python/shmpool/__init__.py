@@ -4,7 +4,7 @@ Opt in with ``SHMPOOL=1``, ``torch.multiprocessing.set_sharing_strategy("shmpool
 """
 
 import os
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -47,17 +47,17 @@ def disable() -> None:
     _strategy.disable()
 
 
-def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Like ``torch.empty``, but in a loader's worker the tensor is in the pool.
+def empty(*size: Any, **options: Any) -> torch.Tensor:
+    """``torch.empty``, but in a loader's worker a CPU tensor is in the pool.
 
     It then reaches the trainer uncopied, so the worker must not write to it after returning it.
     """
-    shape = size[0] if len(size) == 1 else size
-    if _pool.serving is None:
-        return torch.empty(shape, dtype=dtype)  # type: ignore[arg-type]
-    like = torch.empty(shape, dtype=dtype, device="meta")  # type: ignore[arg-type]
+    if _pool.serving is None or torch.device(options.get("device") or "cpu").type != "cpu":
+        return torch.empty(*size, **options)
+    like = torch.empty(*size, **options | {"device": "meta"})
     storage = _tensors.new_storage(_pool.serving, like.nbytes)
-    return _tensors.view_of(storage, 0, (like.dtype, like.shape, like.stride()))
+    tensor = _tensors.view_of(storage, 0, (like.dtype, like.shape, like.stride()))
+    return tensor.requires_grad_(like.requires_grad)
 
 
 _strategy.register()

@@ -8,6 +8,8 @@ import threading
 from . import _core, _errors, _log
 from ._config import Settings
 
+REQUEST = "for a batch"  # what marks a refusal as the pool's
+
 current: _core.Pool | None = None
 serving: _core.Pool | None = None  # set in a loader's worker
 
@@ -88,7 +90,7 @@ def allocate(pool: _core.Pool, size: int) -> _core.Block:
 
 
 def refusal(pool: _core.Pool, shortage: _core.Shortage, size: int) -> Exception:
-    return _errors.no_room(shortage, "allocate {} for a batch", size, fd=pool.fileno())
+    return _errors.no_room(shortage, f"allocate {{}} {REQUEST}", size, fd=pool.fileno())
 
 
 def _after_fork() -> None:

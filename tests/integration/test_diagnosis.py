@@ -170,7 +170,7 @@ def kill_workers_at_random(rounds):
             for (row, index), _ in batches:
                 check((row[None], row.new_tensor([index])))
         except RuntimeError as error:
-            errors += bool(re.search(TORCHS_WORDS, str(error)))
+            errors += bool(re.match(TORCHS_WORDS, str(error)))
         del batches
     print(errors, shmpool.stats().live_blocks <= 1)
 

@@ -1,8 +1,10 @@
 import os
+import resource
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.multiprocessing.reductions import init_reductions
@@ -161,9 +163,6 @@ def test_programs_that_a_trainer_or_a_worker_runs_inherit_no_descriptor():
 
 def pad_ragged_batches():
     """Print how many page faults a worker takes for late batches, and its peak private memory."""
-    import resource
-
-    import psutil
 
     def collate(indices):
         batch = torch.full(((40 + indices[0] * 7 % 9) * MIB // 4,), indices[0], dtype=torch.int32)
@@ -187,3 +186,15 @@ def test_worker_reuses_its_collate_buffer_at_no_more_memory_unless_malloc_is_tun
     if stock_faults < 19 * 40 * 256:
         pytest.skip("large buffers take few faults here as it is: huge pages, or another malloc")
     assert faults < stock_faults / 4
+
+
+def test_idle_worker_gives_its_collate_buffer_back():
+    def private_memory():
+        memory = psutil.Process(batches._workers[0].pid).memory_info()
+        return memory.rss - memory.shared
+
+    make = lambda index: torch.ones(64 * MIB * index, dtype=torch.uint8)  # noqa: E731
+    batches = iter(items(make, 2, persistent_workers=True))
+    assert [int(batch.count_nonzero()) for batch in batches] == [0, 64 * MIB]
+    trainer = psutil.Process().memory_info()
+    wait_until(lambda: private_memory() < trainer.rss - trainer.shared + 32 * MIB)

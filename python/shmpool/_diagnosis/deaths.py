@@ -1,5 +1,6 @@
 """Why a worker died."""
 
+import re
 import shutil
 import signal
 
@@ -7,6 +8,9 @@ from .. import _pool
 from .._errors import amount
 from . import usage
 from .watch import Watch
+
+# How torch's own report of a death begins.
+NOTICE = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 
 _MEANINGS = {
     signal.SIGSEGV: "A segmentation fault is usually a bug in native code that the dataset calls,"

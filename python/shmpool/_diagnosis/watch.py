@@ -1,5 +1,6 @@
 """What is noted about a running loader, so that a later failure can be explained."""
 
+import contextlib
 import weakref
 from multiprocessing.process import BaseProcess
 from typing import ClassVar
@@ -15,7 +16,9 @@ class Watch:
         self.pool = pool
         self.workers: dict[int, BaseProcess] = {}
         self.stacks = Stacks()
-        self.oom_kills_at_start = _pool.memory().oom_kills()
+        self.oom_kills_at_start = None
+        with contextlib.suppress(OSError):
+            self.oom_kills_at_start = _pool.memory().oom_kills()
         self.pin_error: BaseException | None = None
         Watch.all.add(self)
 

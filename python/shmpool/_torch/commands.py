@@ -4,6 +4,7 @@ Stock torch hands every list of indices to a feeder thread. Waking that thread c
 about as much as receiving a small batch, and the list nearly always fits the pipe at once.
 """
 
+import functools
 import pickle
 import select
 from multiprocessing.queues import Queue
@@ -11,6 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._transport import channel
+from . import spare
 
 _LONGEST = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
 
@@ -36,8 +38,15 @@ class _IndexQueue(Queue):  # type: ignore[type-arg]
     def _reset(self: Any, after_fork: bool = False) -> None:
         """Runs as the worker starts. The stock poll builds a selector for every wait."""
         Queue._reset(self, after_fork)  # type: ignore[attr-defined]
-        fd = self._reader.fileno()
-        self._poll = lambda timeout=0.0: channel.ready(fd, select.POLLIN, max(timeout, 0))
+        self._poll = functools.partial(_poll, self._reader.fileno())
+
+
+def _poll(fd: int, timeout: float = 0.0) -> bool:
+    moment = min(max(timeout, 0), spare.PATIENCE)
+    if channel.ready(fd, select.POLLIN, moment):
+        return True
+    spare.drop()
+    return channel.ready(fd, select.POLLIN, max(timeout - moment, 0))
 
 
 class _Pickled:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
 
-from .. import _core, _errors
-from .._diagnosis import pressure
+from .. import _core, _errors, _pool
+from .._diagnosis import deaths, pressure
 from .._diagnosis.watch import Watch
 from .._transport import channel, codec
 from .outbox import Route
@@ -69,13 +69,14 @@ class Inbox:
                     self._sizes.append((index, size))
                 return item
             failure = pickle.loads(body)
-        except _core.StaleHandle:
-            raise
-        except Exception:
+        except Exception as error:
+            # Torch's SIGCHLD handler raises wherever the trainer is, and that may be here.
+            if isinstance(error, _core.StaleHandle) or deaths.NOTICE.match(str(error)):
+                raise
             failure = ExceptionWrapper(
                 where=f"while receiving a batch from DataLoader worker process {worker_id}"
             )
-        if failure.exc_type is _errors.OutOfSharedMemoryError:
+        if failure.exc_type is _errors.OutOfSharedMemoryError and _pool.REQUEST in failure.exc_msg:
             failure = _Refusal(failure, lambda: self._account_for(used))
         if index is None:
             failure.reraise()

@@ -5,7 +5,6 @@ Classes are patched in place, because libraries keep references to them and subc
 
 import contextlib
 import functools
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,6 @@ from .._diagnosis.watch import Watch
 from .inbox import Inbox
 
 _SEPARATOR = "\nshmpool: "
-_DEATH = re.compile(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)")
 
 
 def install() -> None:
@@ -104,7 +102,7 @@ def _explain(iterator: Any, error: RuntimeError) -> None:
 
 
 def _explain_death(error: RuntimeError) -> None:
-    match = _DEATH.match(str(error))
+    match = deaths.NOTICE.match(str(error))
     if match is None:
         return
     cause = error.__cause__
@@ -113,7 +111,7 @@ def _explain_death(error: RuntimeError) -> None:
         words, explanation = str(cause).split(_SEPARATOR, 1)
         cause.args = (words,)
         _append(error, explanation)
-    elif found := Watch.find(int(match[1].split(",")[0])):
+    elif found := Watch.find(int(match[1])):
         _append(error, deaths.explain(*found))
 
 

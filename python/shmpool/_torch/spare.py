@@ -6,6 +6,7 @@ import os
 from .. import _core
 
 SMALLEST = 4 << 20
+PATIENCE = 0.02  # seconds; a worker that idles for longer has time to fault a new buffer in
 
 drop = _core.drop_spare
 

@@ -54,7 +54,8 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
     """
     if _pool.serving is None or torch.device(options.get("device") or "cpu").type != "cpu":
         return torch.empty(*size, **options)
-    like = torch.empty(*size, **options | {"device": "meta"})
+    options["device"] = "meta"
+    like = torch.empty(*size, **options)
     storage = _tensors.new_storage(_pool.serving, like.nbytes)
     tensor = _tensors.view_of(storage, 0, (like.dtype, like.shape, like.stride()))
     return tensor.requires_grad_(like.requires_grad)

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 
-from . import _core, _errors, _log
+from . import _blocks, _core, _errors, _log
 from ._config import Settings
 
 REQUEST = "for a batch"  # what marks a refusal as the pool's
@@ -31,11 +31,13 @@ class Stats:
 
 def stats() -> Stats:
     """Return the pool's figures, which are all zero before there is a pool."""
+    _blocks.release()
     return Stats() if current is None else Stats(*current.stats())
 
 
 def trim() -> None:
     """Give free memory above ``size`` back to the system now."""
+    _blocks.release()
     if current is not None:
         current.trim()
 

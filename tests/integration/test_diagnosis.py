@@ -193,4 +193,7 @@ def test_killing_the_whole_tree_leaves_no_file_and_no_memory():
     look = "ls -A /dev/shm; df --output=used /dev/shm"
     script = f'mount -t tmpfs shm /dev/shm; "$@"; echo $?; sleep 2; {look}'
     out, _ = call(kill_whole_tree, within=["unshare", "-rm", "bash", "-c", script, "-"])
-    assert out.split() == ["137", "Used", "0"]
+    # Intel's OpenMP runtime leaves a page for each process, with or without shmpool.
+    status, *files, _, used_kib = out.split()
+    assert status == "137" and all(name.startswith("__KMP") for name in files)
+    assert int(used_kib) == 4 * len(files)

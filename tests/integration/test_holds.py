@@ -43,10 +43,16 @@ def through_dlpack(batch):
 
 
 def through_numpy_after_a_move(batch):
+    def collect_the_storage_object():
+        cycle = [batch.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+
     array = batch.numpy()
+    collect_the_storage_object()
     batch.share_memory_().zero_()
-    cycle = [batch.untyped_storage()]  # the collector must not take the block from it
-    cycle.append(cycle)
+    collect_the_storage_object()
     return lambda: torch.from_numpy(array)
 
 

@@ -86,6 +86,22 @@ def test_batch_that_a_worker_returns_twice_arrives_twice():
     assert [torch.equal(batch[0], pattern(5)) for batch in list(items(same, 6))] == [True] * 6
 
 
+def test_two_storages_on_one_block_both_arrive():
+    def twice(_):
+        batch = default_collate([pattern(5)])
+        return batch, torch.from_numpy(batch.numpy())
+
+    [(first, second)] = items(twice)
+    assert torch.equal(first[0], pattern(5)) and torch.equal(second[0], pattern(5))
+
+
+def test_moving_every_batch_does_not_grow_the_pool():
+    shmpool.enable(size="4MiB", max_size="4MiB")
+    check_epoch(
+        ([part.share_memory_() for part in batch] for batch in loader(Numbered(400, 65536))), 400
+    )
+
+
 def test_loader_inside_a_worker():
     def inner(index):
         batches = list(DataLoader(Numbered(8), 2))

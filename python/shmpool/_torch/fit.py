@@ -22,6 +22,8 @@ _NAMES = (
     "_utils._rebuild_tensor_v3",
     "multiprocessing._all_sharing_strategies",
     "multiprocessing._sharing_strategy",
+    "multiprocessing.reductions.StorageWeakRef.expired",
+    "multiprocessing.reductions.shared_cache",
     "multiprocessing.reductions.rebuild_storage_filename",
     "multiprocessing.reductions.reduce_storage",
     "storage._share_memory_lock_protected",

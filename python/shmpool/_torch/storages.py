@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
-from .. import _core, _errors, _pool
+from .. import _blocks, _core, _errors, _pool
 from . import tensors
 
 _Storage: Any = torch.UntypedStorage
@@ -36,6 +36,7 @@ def install(is_on: Callable[[], bool]) -> None:
         return _reserved_storage(size) if is_on() and size else stock_new_using_fd(size)
 
     def share_fd(self: Any) -> Any:
+        _keep_block(self)
         if is_on() and _must_move(self, "descriptor"):
             if hasattr(self, "_swap_data_ptr_"):
                 self._swap_data_ptr_(_reserved_storage(self.nbytes()).copy_(self))
@@ -44,6 +45,7 @@ def install(is_on: Callable[[], bool]) -> None:
         return stock_share_fd(self)
 
     def share_filename(self: Any) -> Any:
+        _keep_block(self)
         if is_on() and _must_move(self, "name"):
             _require_dev_shm(self.nbytes(), "stop selecting the file_system strategy")
         return stock_share_filename(self)
@@ -67,6 +69,12 @@ def install(is_on: Callable[[], bool]) -> None:
     _Storage.is_shared = is_shared
     reductions.reduce_storage = reduce_storage  # for whoever reruns init_reductions()
     ForkingPickler.register(_Storage, reduce_storage)
+
+
+def _keep_block(storage: torch.UntypedStorage) -> None:
+    """A move lets go of the old bytes, and so would of their block."""
+    if (block := tensors.block_of(storage)) is not None:
+        _blocks.keep_until(reductions.StorageWeakRef(storage).expired, block)
 
 
 def _must_move(storage: torch.UntypedStorage, kind: str) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.utils.hooks
 from torch.multiprocessing import reductions
 
-from .. import _core, _pool
+from .. import _blocks, _core, _pool
 
 Form = tuple[torch.dtype, Sequence[int], Sequence[int]]  # with the shape and the strides
 
@@ -16,11 +16,8 @@ _CPU = torch.device("cpu")
 
 
 def storage_on(block: _core.Block) -> torch.UntypedStorage:
-    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
-    # The storage's deleter holds the block too, but lets go when the storage is moved, and an
-    # older numpy view still points here then.
-    storage._shmpool_block = block  # type: ignore[attr-defined]
-    return storage
+    _blocks.note(block)
+    return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
 
 
 def new_storage(pool: _core.Pool, size: int) -> torch.UntypedStorage:
@@ -28,9 +25,9 @@ def new_storage(pool: _core.Pool, size: int) -> torch.UntypedStorage:
 
 
 def block_of(storage: torch.UntypedStorage) -> _core.Block | None:
-    """The block that has this storage's bytes, if it has not been moved."""
-    block: _core.Block | None = getattr(storage, "_shmpool_block", None)
-    return block if block is not None and block.address == storage.data_ptr() else None
+    """The block that has exactly this storage's bytes."""
+    block = _blocks.at(storage.data_ptr()) if storage.device == _CPU else None
+    return block if block is not None and len(block) == storage.nbytes() else None
 
 
 def view_of(storage: torch.UntypedStorage, start: int, form: Form) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .. import _core, _pool
+from .. import _blocks, _core, _pool
 from .._torch import tensors
 from . import spans
 
@@ -41,6 +41,7 @@ def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
 
 def unpack(blocks: list[_core.Block], body: bytes) -> tuple[Any, int]:
     """Return the batch, and how many bytes of the pool its tensors hold."""
+    _blocks.release_now_and_then()
     table, second_lane, pickled = pickle.loads(body or blocks.pop())
     storages = {-n: rebuild(*args) for n, (rebuild, args) in enumerate(second_lane, start=1)}
     views: list[object] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from .. import _core, _pool
+from .. import _blocks, _core, _pool
 from .._torch import spare, tensors
 
 _ALIGNMENT = 64
@@ -43,14 +43,17 @@ def place(
 ) -> list[torch.UntypedStorage]:
     """Give each view a source, adding to `blocks`. Return the storages for the second lane."""
     spare.drop()
+    _blocks.release_now_and_then()
     by_storage: dict[int, list[View]] = {}
     for view in views:
         by_storage.setdefault(id(view.storage), []).append(view)
-    second_lane = []
+    second_lane, uncopied = [], set()
     for group in by_storage.values():
         storage = group[0].storage
         block = tensors.block_of(storage)
-        if block is not None and pool.can_send(block):
+        # Two storages are on one block if the second was made from a numpy view of the first.
+        if block is not None and pool.can_send(block) and block not in uncopied:
+            uncopied.add(block)
             _assign(group, len(blocks), 0)
             blocks.append(block)
         elif tensors.second_lane_kind(storage) or not (spans := _spans_to_copy(group)):

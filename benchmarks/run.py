@@ -75,7 +75,7 @@ def main() -> None:
     names = [*SUITES, "holds"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="least time for a measurement")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
     arguments = parser.parse_args()

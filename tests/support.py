@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 MIB = 1 << 20
+FEW_CORES = "ignore:This DataLoader will create"
 START_METHODS = ["fork", "spawn", "forkserver"]
 
 
@@ -106,7 +107,7 @@ def run(*command, env=None, within=(), status=0, timeout=150):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("SHMPOOL")}
     with subprocess.Popen(
         [*within, *map(str, command)],
-        env=clean | {"PYTHONPATH": str(TESTS)} | (env or {}),
+        env=clean | {"PYTHONPATH": str(TESTS), "PYTHONWARNINGS": FEW_CORES} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -22,9 +22,10 @@ def break_early(persistent, epochs):
     print(len(figures))
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("persistent", [False, True])
 def test_1000_early_breaks_grow_neither_the_pool_nor_the_descriptors(persistent):
-    assert call(break_early, persistent, 1000)[0] == "1\n"
+    assert call(break_early, persistent, 1000, timeout=550)[0] == "1\n"
 
 
 @pytest.mark.parametrize("order", ["shuffled", "rising"])

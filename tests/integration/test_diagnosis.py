@@ -181,7 +181,7 @@ def test_killing_a_worker_at_any_moment_gives_an_error_and_never_a_hang():
 
 def kill_whole_tree():
     shmpool.enable(size="1GiB", directory="/dev/shm")
-    batches = iter(loader(Numbered(1000, MIB)))
+    batches = iter(loader(Numbered(1000, MIB), multiprocessing_context="fork"))
     assert check(next(batches)) and psutil.disk_usage("/dev/shm").used > GIB
     for process in [*psutil.Process().children(), psutil.Process()]:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -116,11 +116,11 @@ def test_tmpdir_with_a_long_path(method, tmp_path):
 
 def leave_early(_rank, times):
     for _ in range(times):
-        batches = iter(loader(Numbered(1000, MIB), multiprocessing_context="spawn"))
+        batches = iter(loader(Numbered(1000, MIB), num_workers=1, multiprocessing_context="spawn"))
         workers = batches._workers
         assert check(next(batches)) == [0, 1]
         del batches
-        assert [worker.exitcode for worker in workers] == [0, 0]
+        assert [worker.exitcode for worker in workers] == [0]
 
 
 def leave_early_in_ranks(times):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import shlex
+import sys
 import time
 
 import pytest
@@ -47,21 +48,15 @@ def test_keeping_every_batch_ends_in_an_error_with_nobody_killed():
 
 
 def keep_every_batch_on_stock():
-    def keep():
-        os.system("mount -o remount,size=4g /dev/shm")  # so that memory runs out first
-        list(loader(Numbered(1000, 4 * MIB), 8, timeout=0))
-
-    trainer = multiprocessing.get_context("fork").Process(target=keep)
-    trainer.start()
-    trainer.join()
-    print(f"kills={_pool.memory().oom_kills()}")
+    list(loader(Numbered(1000, 4 * MIB), 8, timeout=0))
 
 
 def test_stock_is_killed_instead():
-    out, _ = call(
-        keep_every_batch_on_stock, within=[*LIMITER, "unshare", "-m"], status=None, timeout=380
-    )
-    assert "kills=0" not in out
+    # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
+    witness = f"{sys.executable} -c 'import shmpool; print(shmpool._pool.memory().oom_kills())'"
+    script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
+    within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]
+    assert int(call(keep_every_batch_on_stock, within=within, timeout=380)[0]) > 0
 
 
 def ask_too_much():

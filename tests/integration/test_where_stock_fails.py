@@ -21,6 +21,7 @@ from support import (
     pattern,
     python,
     small_shm,
+    stack,
 )
 
 PLAIN = TESTS / "integration/programs/plain.py"
@@ -114,22 +115,28 @@ def test_tmpdir_with_a_long_path(method, tmp_path):
     assert call(send_both_lanes, method, env=ON | {"TMPDIR": str(long)}) == ("True\n", "")
 
 
-def leave_early(_rank, times):
+def leave_early(times):
+    """Stock's feeder thread is still sharing these many tensors as the worker exits."""
+    options = {"num_workers": 1, "collate_fn": list, "multiprocessing_context": "spawn"}
     for _ in range(times):
-        batches = iter(loader(Numbered(1000, MIB), num_workers=1, multiprocessing_context="spawn"))
-        workers = batches._workers
-        assert check(next(batches)) == [0, 1]
+        batches = iter(loader(Numbered(1000, MIB), 32, **options))
+        [worker] = batches._workers
+        assert check(stack(next(batches))) == list(range(32))
         del batches
-        assert [worker.exitcode for worker in workers] == [0]
+        assert worker.exitcode == 0
 
 
 def leave_early_in_ranks(times):
-    torch.multiprocessing.spawn(leave_early, (times,), nprocs=2)
+    torch.multiprocessing.spawn(leave_early_as_rank, (times // 2,), nprocs=2)
 
 
+def leave_early_as_rank(_rank, times):
+    leave_early(times)
+
+
+@pytest.mark.parametrize("leave", [leave_early, leave_early_in_ranks])
 @pytest.mark.parametrize(
-    "times", [2, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3000)])]
+    "times", [4, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3000)])]
 )
-def test_spawned_workers_do_not_abort_when_the_loop_is_left_early(times):
-    assert call(leave_early, 0, times, env=ON, timeout=1400) == ("", "")
-    assert call(leave_early_in_ranks, times // 2, env=ON, timeout=1400) == ("", "")
+def test_spawned_workers_do_not_abort_when_the_loop_is_left_early(leave, times):
+    assert call(leave, times, env=ON, timeout=2900) == ("", "")

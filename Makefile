@@ -51,14 +51,14 @@ mutants: $(VENV)/.extra-test
 package: $(VENV)/.extra-test $(VENV)/.extra-package
 	$(BIN)/python -m pytest tests/package
 
-MATRIX := py3.10-torch2.5.1 py3.12-torch2.8.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0
+MATRIX := py3.10-torch2.5.1 py3.12-torch2.11.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0
 CONDA := micromamba create --quiet --yes --channel conda-forge pip
 release = $(word $(1),$(subst -torch, ,$(subst py,,$(2))))
 
-# conda-forge has CPU builds of torch, but none yet of the newest release.
-.envs/py3.15-torch2.16.0:
-	$(CONDA) --prefix ./$@ python=3.15
-	$@/bin/python -m pip install --quiet torch==2.16.0
+# conda-forge has CPU builds of torch, but not of these releases.
+.envs/py3.12-torch2.11.0 .envs/py3.15-torch2.16.0: .envs/py%:
+	$(CONDA) --prefix ./$@ python=$(call release,1,$*)
+	$@/bin/python -m pip install --quiet torch==$(call release,2,$*)
 
 .envs/py%:
 	$(CONDA) --prefix ./$@ python=$(call release,1,$*) 'pytorch=$(call release,2,$*)=cpu*'

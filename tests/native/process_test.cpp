@@ -87,7 +87,7 @@ TEST(unread_message_comes_back_when_its_sender_dies) {
       *handle = send(*pool, block);
     }
     sent.give();
-    pause();
+    sleep(10);  // not for ever, in case a failed check ends the parent first
   });
   sent.await();
   CHECK(pool->stats().used_bytes == kMiB);

@@ -67,6 +67,7 @@ void bind_pool(const py::module_& module) {
       .def_property_readonly(
           "address",
           [](const Block& block) { return std::bit_cast<uintptr_t>(block.bytes().data()); })
+      .def("make_private", &Block::make_private)
       .def_buffer([](const Block& block) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(block.bytes().data()),
                                std::ssize(block.bytes()));

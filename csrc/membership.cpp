@@ -30,7 +30,10 @@ std::mutex& fork_gate() {
 void Pool::join() {
   const auto before_fork = [] {
     fork_gate().lock();
-    for (Pool* pool : joined_pools()) pool->seat_child();
+    for (Pool* pool : joined_pools()) {
+      pool->private_pages_.before_fork();
+      pool->seat_child();
+    }
   };
   const auto in_parent = [] {
     for (Pool* pool : joined_pools()) pool->child_seat_ = {};
@@ -38,6 +41,7 @@ void Pool::join() {
   };
   const auto in_child = [] {
     for (Pool* pool : joined_pools()) {
+      pool->private_pages_.in_child();
       pool->seat_ = std::exchange(pool->child_seat_, {});
       pool->segment_.forget_warmth();
     }

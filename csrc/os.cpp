@@ -133,6 +133,19 @@ bool Mapping::populate(uint64_t offset, uint64_t size) const {
   return madvise(at(offset), size, kPopulateRead) == 0;
 }
 
+bool Mapping::remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const {
+  // Mapped elsewhere and then moved, because a MAP_FIXED that fails can leave a hole.
+  const int flags = sharing == Sharing::kShared ? MAP_SHARED : MAP_PRIVATE;
+  void* pages =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.fd(), static_cast<off_t>(offset));
+  if (pages == MAP_FAILED) return false;
+  madvise(pages, size, MADV_DONTDUMP);  // or it would not merge with its neighbours again
+  if (mremap(pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, at(offset)) != MAP_FAILED)
+    return true;
+  munmap(pages, size);
+  return false;
+}
+
 void RobustMutex::init() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
@@ -181,6 +194,8 @@ std::optional<std::string> read_text(const std::string& path) {
   while (const auto count = must("read " + path, read_more)) text.append(buffer.data(), count);
   return text;
 }
+
+uint64_t page_size() { return getpagesize(); }
 
 uint64_t address_space_left() {
   const uint64_t limit = soft_limit(RLIMIT_AS);

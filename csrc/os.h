@@ -1,5 +1,5 @@
 // Every system call of the pool. A failure throws std::system_error, except where a function
-// returns bool: those calls are optional, and some kernels and sandboxes lack them.
+// returns bool: some kernels and sandboxes lack those calls, or their callers cannot throw.
 // Locking: none of its own.
 #pragma once
 
@@ -52,6 +52,8 @@ class File {
   int fd_ = -1;
 };
 
+enum class Sharing : uint8_t { kShared, kCopyOnWrite };
+
 // A shared mapping. It is inaccessible until exposed and is left out of
 // core dumps, so that neither mlockall nor a crash fills the sparse file behind it.
 class Mapping {
@@ -64,6 +66,8 @@ class Mapping {
   [[nodiscard]] std::byte* at(uint64_t offset) const { return start_ + offset; }
   void expose(uint64_t offset, uint64_t size) const;
   bool populate(uint64_t offset, uint64_t size) const;
+  // Maps whole pages anew at the same address, in one step or not at all.
+  [[nodiscard]] bool remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const;
 
  private:
   std::byte* start_;
@@ -84,6 +88,7 @@ class RobustMutex {
 
 // Nothing if the file is absent or not ours to read.
 std::optional<std::string> read_text(const std::string& path);
+uint64_t page_size();
 uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();

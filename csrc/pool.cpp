@@ -9,7 +9,20 @@
 namespace shmpool {
 
 Block::~Block() {
-  if (pool_ && pool_->seated()) pool_->ledger_.release(pool_->seat_.row, id_);
+  if (!pool_) return;
+  if (private_) {
+    const std::scoped_lock gate(fork_gate());
+    // Pages that this process no longer shares must not be reused while it lives.
+    if (!pool_->private_pages_.remove(bytes_)) return;
+  }
+  if (pool_->seated()) pool_->ledger_.release(pool_->seat_.row, id_);
+}
+
+void Block::make_private() {
+  const std::scoped_lock gate(fork_gate());
+  pool_->private_pages_.add(bytes_);
+  private_ = true;
+  unsent_ = false;
 }
 
 std::shared_ptr<Pool> Pool::create(const Memory& memory, Sizes sizes,

@@ -1,7 +1,8 @@
 // One process's membership of a pool: its row in the ledger, its blocks, and what happens to
 // them at a fork and when another member dies.
 // Locking, outermost first: the growth lock, this process's fork gate, the table lock. Nothing
-// under them calls back into the program, and dropping a Block takes none of them.
+// under them calls back into the program. Dropping a Block takes none, or the gate if it is
+// private.
 #pragma once
 
 #include <cstddef>
@@ -16,6 +17,7 @@
 #include "backing.h"
 #include "ledger.h"
 #include "memory.h"
+#include "private_pages.h"
 #include "segment.h"
 
 namespace shmpool {
@@ -29,6 +31,8 @@ class Block {
   ~Block();
 
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+  // From now on, no write to the whole pages of bytes() crosses a fork. For the only holder.
+  void make_private();
 
  private:
   friend class Pool;
@@ -39,6 +43,7 @@ class Block {
   std::span<std::byte> bytes_;
   BlockId id_;
   bool unsent_;
+  bool private_ = false;
 };
 
 // Holds the blocks of one message until it is received or its sender exits.
@@ -116,6 +121,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Segment segment_;
   Ledger ledger_ = segment_.ledger();
   Backing backing_{segment_, memory_};
+  PrivatePages private_pages_{segment_};
   Seat seat_, child_seat_;
 };
 

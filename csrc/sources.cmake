@@ -1,5 +1,5 @@
 # The pool without its bindings, for the extension and for the native tests.
-set(SHMPOOL_SOURCES os memory heap ledger segment backing membership pool spare)
+set(SHMPOOL_SOURCES os memory heap ledger segment backing private_pages membership pool spare)
 list(TRANSFORM SHMPOOL_SOURCES REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/\\0.cpp")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -8,8 +8,8 @@ RAISE_MEMORY_LIMIT = (
     "raise the memory limit (docker run --memory, Kubernetes resources.limits.memory, Slurm --mem)"
 )
 KEEP_CLONES = (
-    "Keep clones of the parts you need (tensor.clone()), not batches or views of them: each one"
-    " kept holds its memory in the pool."
+    "Keep clones of the parts you need (tensor.clone(), array.copy()), not batches or views of"
+    " them: each one kept holds its memory in the pool."
 )
 PREFETCH_LESS = "Lower num_workers or prefetch_factor, so that fewer batches are in flight."
 

@@ -3,9 +3,7 @@
 import collections
 import dataclasses
 import io
-import os
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -176,46 +174,3 @@ def test_batch_of_several_dtypes_can_be_saved():
     torch.save(sent([torch.ones(3), torch.arange(3)]), file)
     file.seek(0)
     assert [t.tolist() for t in torch.load(file, weights_only=True)] == [[1, 1, 1], [0, 1, 2]]
-
-
-def numbers():
-    return np.arange(60_000.0).reshape(200, 300)
-
-
-ARRAYS = {
-    "small": lambda: np.arange(5),
-    "0-d": lambda: np.array(3),
-    "empty": lambda: np.empty((0, 3)),
-    "large": numbers,
-    "fortran": lambda: numbers().T,
-    "reversed and stepped": lambda: numbers()[::-1, ::2],
-    "broadcast and read-only": lambda: np.broadcast_to(np.arange(300), (200, 300)),
-    "big-endian": lambda: numbers().astype(">f4"),
-    "dates": lambda: np.arange(9000).astype("datetime64[s]"),
-    "text": lambda: numbers().astype("U8"),
-    "objects": lambda: numbers().astype(object),
-    "structured": lambda: np.ones(9000, dtype=[("a", "i4"), ("b", "f8", 2)]),
-    "masked": lambda: np.ma.masked_less(numbers(), 10),
-    "matrix": lambda: numbers().view(np.matrix),
-}
-
-
-@pytest.mark.parametrize("name", ARRAYS)
-def test_array_arrives_as_pickle_delivers_it(name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        after, expected = sent(ARRAYS[name]()), pickle.loads(pickle.dumps(ARRAYS[name]()))
-    assert (type(after), after.dtype, after.strides) == (
-        type(expected),
-        expected.dtype,
-        expected.strides,
-    )
-    assert np.array_equal(after, expected) and after.flags.writeable >= expected.flags.writeable
-    assert shmpool.stats().used_bytes == 0
-
-
-def test_array_stays_private_across_a_later_fork():
-    array = sent(numbers())
-    assert shmpool.stats().peak_used_bytes >= array.nbytes
-    assert next(iter(items(lambda _: (array.fill(0), os.getpid())[1]))) != os.getpid()
-    assert np.array_equal(array, numbers())

@@ -34,6 +34,18 @@ MUTANTS = {
         "if (false) ledger_.copy_holds(",
         ["asan", "forked_child_keeps_a_block_that_the_parent_drops"],
     ),
+    "private pages: a fork shares them": (
+        "private_pages.cpp",
+        "remap(pages.range, os::Sharing::kCopyOnWrite)",
+        "true",
+        ["asan", "no_write_to_a_private_block_crosses_a_fork"],
+    ),
+    "private pages: they stay private when the block is reused": (
+        "private_pages.cpp",
+        "remap(pages.range, os::Sharing::kShared)",
+        "true",
+        ["asan", "no_write_to_a_private_block_crosses_a_fork"],
+    ),
     "recovery": (
         "locks.h",
         "if (owner_died) header.needs_rebuild = true;",
@@ -65,3 +77,4 @@ def test_broken_rule_is_caught(name, tmp_path):
     print(err)
     # Both programs are silent on stderr when they pass; a hung soak dies without its summary.
     assert err or (target == "soak" and not out)
+    assert "tests().contains" not in err, "there is no test of that name"

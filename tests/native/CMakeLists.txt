@@ -20,7 +20,7 @@ function(sanitized target sanitizers)
 endfunction()
 
 sanitized(asan address,undefined heap_test.cpp pool_test.cpp process_test.cpp thread_test.cpp fault_test.cpp)
-wrap(asan memfd_create mkostemp unlink open fcntl read pread fallocate mmap mprotect madvise getrlimit)
+wrap(asan memfd_create mkostemp unlink open fcntl read pread fallocate mmap mremap mprotect madvise getrlimit)
 
 sanitized(tsan thread thread_test.cpp)
 

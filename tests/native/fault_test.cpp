@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <list>
@@ -122,6 +123,7 @@ WRAP(ssize_t, read, (int a, void* b, size_t c), (a, b, c), false)
 WRAP(ssize_t, pread, (int a, void* b, size_t c, off_t d), (a, b, c, d), false)
 WRAP(int, fallocate, (int a, int mode, off_t c, off_t d), (a, mode, c, d), mode != 0)
 WRAP(void*, mmap, (void* a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f), false)
+WRAP(void*, mremap, (void* a, size_t b, size_t c, int d, void* e), (a, b, c, d, e), false)
 WRAP(int, mprotect, (void* a, size_t b, int c), (a, b, c), false)
 WRAP(int, madvise, (void* a, size_t b, int c), (a, b, c), true)
 WRAP(int, getrlimit, (int a, rlimit* b), (a, b), false)
@@ -144,6 +146,25 @@ TEST(each_call_failing_for_want_of_descriptors_gives_an_error_and_a_working_pool
 
 TEST(each_interrupted_call_is_repeated) {
   CHECK(fail_each_call(EINTR, {}) == 2);  // the two of mmap, which no real signal interrupts
+}
+
+TEST(each_call_failing_around_a_private_block_lets_no_write_cross_and_shows_no_stale_page) {
+  fault.error = ENOMEM;
+  int children_ended = 0;
+  for (int call = 0, left = -1; left < 0; ++call) {
+    const auto pool = new_pool(kMiB);
+    std::optional<Filled> filled = Filled::allocate(*pool, kMiB, 1);
+    filled->block.make_private();
+    fault.countdown = call;
+    const pid_t child = in_child([&] { std::ranges::fill(filled->block.bytes(), std::byte{}); });
+    children_ended += succeeded(child) ? 0 : 1;
+    CHECK(filled->intact());
+    std::ranges::fill(filled->block.bytes(), std::byte{});
+    filled.reset();
+    left = std::exchange(fault.countdown, -1);
+    CHECK(arrives_intact(*pool, kMiB));
+  }
+  CHECK(children_ended == 2 && fault.hit.contains("mremap"));
 }
 
 TEST(pool_works_without_the_optional_calls) {

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <vector>
@@ -53,6 +54,26 @@ TEST(parent_keeps_a_block_that_the_child_drops) {
     overwrite_free_memory(*pool);
   })));
   CHECK(filled->intact());
+}
+
+TEST(no_write_to_a_private_block_crosses_a_fork) {
+  const auto pool = new_pool(kMiB, kMiB);
+  std::optional<Filled> filled = Filled::allocate(*pool, kMiB, 1);
+  filled->block.make_private();
+  const auto wipe = [&] { std::ranges::fill(filled->block.bytes(), std::byte{}); };
+  CHECK(succeeded(in_child(wipe)) && filled->intact());
+  Signal dropped;
+  const pid_t child = in_child([&] {
+    dropped.await();
+    CHECK(filled->intact());
+    wipe();
+    filled.reset();
+    CHECK(arrives_intact(*pool, kMiB));  // in the same pages, which must be shared again
+  });
+  wipe();
+  filled.reset();
+  dropped.give();
+  CHECK(succeeded(child) && arrives_intact(*pool, kMiB));
 }
 
 TEST(child_past_the_process_limit_keeps_its_blocks_and_is_told_why) {

@@ -95,6 +95,13 @@ inline Handle send(Pool& pool, Block& block) {
   return pool.send({&only, 1});
 }
 
+// Sends a block from another member of the pool, which has a mapping of its own.
+inline bool arrives_intact(Pool& pool, uint64_t size) {
+  const auto sender = Pool::attach(Memory(), pool.fd());
+  Filled sent = Filled::allocate(*sender, size, 7);
+  return Filled(std::move(pool.receive(send(*sender, sent.block)).at(0)), 7).intact();
+}
+
 inline pid_t in_child(const std::function<void()>& action) {
   const pid_t pid = fork();
   CHECK(pid >= 0);

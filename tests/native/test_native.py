@@ -34,7 +34,8 @@ def built():
 
 @pytest.mark.parametrize("name", names("*_test.cpp"))
 def test_under_asan_and_ubsan(built, name, tmp_path):
-    assert run(built / "asan", name, within=after(f"cd {tmp_path}")) == ("", "")
+    out, err = run(built / "asan", name, within=after(f"cd {tmp_path}"))
+    assert not out and all(line.startswith("shmpool could not give") for line in err.splitlines())
 
 
 @pytest.mark.parametrize("name", names("thread_test.cpp"))

@@ -8,16 +8,15 @@ import io
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _blocks, _core, _pool
 from .._torch import tensors
-from . import spans
+from . import arrays, spans
 
-_LARGE_ARRAY = 16 << 10
 _LARGE_BODY = 1 << 10
 
 _incoming = threading.local()
@@ -40,18 +39,17 @@ def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
 
 
 def unpack(blocks: list[_core.Block], body: bytes) -> tuple[Any, int]:
-    """Return the batch, and how many bytes of the pool its tensors hold."""
+    """Return the batch, and how many bytes of the pool its tensors and arrays took."""
     _blocks.release_now_and_then()
     table, second_lane, pickled = pickle.loads(body or blocks.pop())
     storages = {-n: rebuild(*args) for n, (rebuild, args) in enumerate(second_lane, start=1)}
     views: list[object] = []
-    size = 0
     for source, start, form in table:
         storage = storages.get(source)
         if storage is None:
             storage = storages[source] = tensors.storage_on(blocks[source])
-            size += storage.nbytes()
         views.append(storage if form is None else tensors.view_of(storage, start, form))
+    size = sum(map(len, blocks))
     outer = getattr(_incoming, "parts", None)  # unpickling may run a loader of its own
     _incoming.parts = views, blocks
     try:
@@ -75,8 +73,10 @@ class _Packer(ForkingPickler):
             return tensors.reduce_to_plain(obj, has_reducer=kind in self.dispatch_table)
         if kind is torch.UntypedStorage and obj.device.type == "cpu":
             return self._reduce_view(spans.View(obj, 0, obj.nbytes(), obj.nbytes(), None))
-        if kind is np.ndarray and _is_large_and_plain(obj):
-            return self._reduce_array(obj)
+        if kind is np.ndarray and arrays.is_large_and_plain(obj):
+            block, form = arrays.store(self.pool, obj)
+            self.blocks.append(block)
+            return _array, (len(self.blocks) - 1, form)
         return NotImplemented
 
     def _reduce_view(self, view: spans.View) -> tuple[Any, ...]:
@@ -84,17 +84,6 @@ class _Packer(ForkingPickler):
             return _nothing, (view.form,)
         self.views.append(view)
         return _view, (len(self.views) - 1,)
-
-    def _reduce_array(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-        order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
-        block = _pool.allocate(self.pool, array.nbytes)
-        np.ndarray(array.shape, array.dtype, memoryview(block), order=order)[...] = array
-        self.blocks.append(block)
-        return _array, (len(self.blocks) - 1, array.shape, array.dtype, order)
-
-
-def _is_large_and_plain(array: np.ndarray[Any, Any]) -> bool:
-    return array.nbytes >= _LARGE_ARRAY and array.dtype.kind in "biufcmMSU" and array.dtype.isnative
 
 
 def _nothing(form: tensors.Form | None) -> object:
@@ -106,6 +95,5 @@ def _view(number: int) -> object:
     return _incoming.parts[0][number]
 
 
-def _array(number: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> object:
-    # Arrays are values in stock torch, so a later fork must not share this one's memory.
-    return np.ndarray(shape, dtype, _incoming.parts[1][number], order=order).copy(order)
+def _array(number: int, form: arrays.Form) -> object:
+    return arrays.load(_incoming.parts[1][number], form)

@@ -9,10 +9,14 @@ CPP := $(wildcard csrc/*.cpp tests/native/*.cpp)
 
 .PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem
 
-# Installs the checkout with one of the extras in pyproject.toml, and again when the C++ changes.
-$(VENV)/.extra-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+# By name, so that pip adds an extra to the installed checkout and does not build it again.
+$(VENV)/.extra-%: $(VENV)/.built
+	$(BIN)/python -m pip install --quiet 'torch-shmpool[$*]'
 	touch $@
 
 example: $(VENV)/.extra-example
@@ -49,7 +53,7 @@ mutants: $(VENV)/.extra-test
 	$(BIN)/python $(PYTEST) tests/mutants
 
 package: $(VENV)/.extra-test $(VENV)/.extra-package
-	$(BIN)/python -m pytest tests/package
+	$(BIN)/python -m pytest tests/package $(ARGS)
 
 MATRIX := py3.10-torch2.5.1 py3.12-torch2.11.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0
 CONDA := micromamba create --quiet --yes --channel conda-forge pip

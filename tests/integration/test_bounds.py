@@ -23,9 +23,12 @@ def break_early(persistent, epochs):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("persistent", [False, True])
-def test_1000_early_breaks_grow_neither_the_pool_nor_the_descriptors(persistent):
-    assert call(break_early, persistent, 1000, timeout=550)[0] == "1\n"
+@pytest.mark.parametrize(
+    ("persistent", "epochs"),
+    [(True, 1000), (False, 100), pytest.param(False, 1000, marks=pytest.mark.long)],
+)
+def test_early_breaks_grow_neither_the_pool_nor_the_descriptors(persistent, epochs):
+    assert call(break_early, persistent, epochs, timeout=550)[0] == "1\n"
 
 
 @pytest.mark.parametrize("order", ["shuffled", "rising"])
@@ -59,6 +62,7 @@ def keep_a_million():
     print(shmpool.stats().live_blocks)
 
 
+@pytest.mark.long
 def test_a_million_small_tensors_can_be_kept():
     assert call(keep_a_million)[0] == "0\n"
 

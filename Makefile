@@ -66,6 +66,7 @@ release = $(word $(1),$(subst -torch, ,$(subst py,,$(2))))
 
 .envs/py%:
 	$(CONDA) --prefix ./$@ python=$(call release,1,$*) 'pytorch=$(call release,2,$*)=cpu*'
+	chmod +x $@/lib/python*/site-packages/torch/bin/torch_shm_manager  # 2.14.1 ships without the bit
 
 .envs/ecosystem:
 	$(CONDA) --prefix ./$@ python=3.11 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'

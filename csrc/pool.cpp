@@ -88,7 +88,7 @@ void Pool::count_allocation() {
   if (shared.ledger.used_bytes > shared.peak_used_bytes) {
     // used_bytes includes requests that are waiting to grow, and those may yet be refused.
     const uint64_t used = std::min(shared.ledger.used_bytes, backing_.reserved());
-    shared.peak_used_bytes = std::max(shared.peak_used_bytes, used);
+    shared.peak_used_bytes = std::max(shared.peak_used_bytes.load(), used);
   }
 }
 
@@ -97,7 +97,10 @@ void Pool::grow(Range range) {
   uint64_t needed = Backing::total(backing_.missing(range));
   if (needed == 0) return;
   const uint64_t max_size = header().max_size;
-  // Gaps too small for this block can pay for it. One of them may be in the block's first slab.
+  // Gaps too small for this block pay for it, past `size` plus 1.5 times the peak and past
+  // max_size. One of them may be in the block's first slab, and its last is rounded up.
+  const uint64_t allowance = header().peak_used_bytes / 2 * 3;
+  shrink(header().size + allowance - std::min(allowance, needed + (2 * kSlab)), false);
   if (needed <= max_size) shrink(max_size - needed, true);
   needed = Backing::total(backing_.missing(range));
   const uint64_t room = max_size - std::min(max_size, backing_.reserved());

@@ -41,7 +41,8 @@ struct Header {
   std::atomic<bool> needs_rebuild;
   std::atomic<uint64_t> size, max_size;
   std::atomic<uint64_t> slabs;  // no slab from here on was ever reserved
-  uint64_t peak_used_bytes, allocations;
+  std::atomic<uint64_t> peak_used_bytes;
+  uint64_t allocations;
   Ledger::State ledger;
 };
 

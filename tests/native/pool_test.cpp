@@ -128,6 +128,23 @@ TEST(gaps_pay_for_a_larger_block_under_max_size) {
   CHECK(larger.intact() && kept.intact() && pool->stats().reserved_bytes == 16 * kMiB);
 }
 
+TEST(gaps_between_kept_blocks_are_given_back_as_sizes_rise) {
+  const auto pool = new_pool(4 * kMiB);
+  std::list<Filled> kept;
+  std::list<Block> passing;
+  for (uint64_t seed = 0; seed < 4; ++seed) {
+    passing.push_back(pool->allocate(16 * kMiB));
+    kept.push_back(Filled::allocate(*pool, 64, seed));
+  }
+  passing.clear();
+  for (uint64_t size = 17; size < 20; ++size) {
+    kept.push_back(Filled::allocate(*pool, size * kMiB, size));
+    const Stats stats = pool->stats();
+    CHECK(stats.reserved_bytes <= (4 * kMiB) + (stats.peak_used_bytes / 2 * 3));
+  }
+  for (const Filled& filled : kept) CHECK(filled.intact());
+}
+
 TEST(full_block_table_is_named_and_recovers) {
   const rlimit limit{.rlim_cur = 64 * kMiB, .rlim_max = 64 * kMiB};  // for small tables
   CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);

@@ -76,7 +76,8 @@ Row Pool::row() const {
 Pool::Seat Pool::take_seat() {
   reap();
   for (Row row = 0; row < kMaxProcesses; ++row) {
-    if (header().ledger.tickets[row] != 0) continue;
+    // One who died while taking this row lets go of the table lock before the lock on its byte.
+    if (header().ledger.tickets[row] != 0 || segment_.file().byte_is_locked(row)) continue;
     Seat seat;
     seat.lifeline = segment_.file().reopen();
     seat.lifeline.lock_byte(row);

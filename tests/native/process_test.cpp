@@ -76,6 +76,14 @@ TEST(no_write_to_a_private_block_crosses_a_fork) {
   CHECK(succeeded(child) && arrives_intact(*pool, kMiB));
 }
 
+TEST(vacant_row_that_a_dying_process_still_locks_is_passed_over) {
+  const auto pool = new_pool(kMiB);
+  const os::File dying = os::File::duplicate(pool->fd()).reopen();
+  dying.lock_byte(1);
+  CHECK(succeeded(in_child([&] { CHECK(Filled::allocate(*pool, 100, 1).intact()); })));
+  CHECK(arrives_intact(*pool, 100));
+}
+
 TEST(child_past_the_process_limit_keeps_its_blocks_and_is_told_why) {
   rlimit limit{};
   CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);

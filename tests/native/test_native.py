@@ -35,7 +35,9 @@ def built():
 @pytest.mark.parametrize("name", names("*_test.cpp"))
 def test_under_asan_and_ubsan(built, name, tmp_path):
     out, err = run(built / "asan", name, within=after(f"cd {tmp_path}"))
-    assert not out and all(line.startswith("shmpool could not give") for line in err.splitlines())
+    children_ended = 2 if "around_a_private_block" in name else 0  # each says why, in one line
+    assert (out, len(err.splitlines())) == ("", children_ended), err
+    assert err.count("shmpool could not give a forked process") == children_ended
 
 
 @pytest.mark.parametrize("name", names("thread_test.cpp"))

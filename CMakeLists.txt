@@ -10,6 +10,7 @@ include(csrc/sources.cmake)
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_core csrc/bindings.cpp ${SHMPOOL_SOURCES})
+file(GLOB SHMPOOL_BINDINGS CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_core ${SHMPOOL_BINDINGS} ${SHMPOOL_SOURCES})
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION shmpool)

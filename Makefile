@@ -5,11 +5,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4
 JOBS := $(shell nproc)
-CPP := $(wildcard csrc/*.cpp tests/native/*.cpp)
+CPP := $(wildcard csrc/*/*.cpp tests/native/*.cpp)
 
 .PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem
 
-$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable .
 	touch $@
@@ -32,14 +32,14 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*.h tests/native/*.h
+	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h
 	printf '%s\n' $(CPP) | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++20 \
 	  -Icsrc $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 
 format: $(VENV)/.extra-lint
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(CPP) csrc/*.h tests/native/*.h
+	$(BIN)/clang-format -i $(CPP) csrc/*/*.h tests/native/*.h
 
 benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python benchmarks/run.py $(ARGS)

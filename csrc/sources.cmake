@@ -1,6 +1,7 @@
 # The pool without its bindings, for the extension and for the native tests.
-set(SHMPOOL_SOURCES os memory heap ledger segment backing private_pages membership pool spare)
-list(TRANSFORM SHMPOOL_SOURCES REPLACE ".+" "${CMAKE_CURRENT_LIST_DIR}/\\0.cpp")
+file(GLOB SHMPOOL_SOURCES CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*/*.cpp)
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/bindings/[^/]*$")
+include_directories(${CMAKE_CURRENT_LIST_DIR})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

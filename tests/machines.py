@@ -12,7 +12,7 @@ class Machine:
         self.host(64 * GIB, 60 * GIB)
 
     def memory(self):
-        return _core.Memory(str(self.root))
+        return _core.Headroom(str(self.root))
 
     def write(self, path, text):
         file = self.root / path

@@ -43,8 +43,8 @@ def trim() -> None:
 
 
 @functools.cache
-def memory() -> _core.Memory:
-    return _core.Memory()
+def memory() -> _core.Headroom:
+    return _core.Headroom()
 
 
 def configure(settings: Settings) -> _core.Pool:

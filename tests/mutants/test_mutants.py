@@ -11,43 +11,43 @@ from support import ROOT, run
 
 MUTANTS = {
     "hold rule: an unread message holds nothing": (
-        "ledger.cpp",
+        "ledger/ledger.cpp",
         "held(kSentRow, word) | held(kForeverRow, word)",
         "held(kForeverRow, word)",
         ["asan", "unread_message_comes_back_when_its_sender_dies"],
     ),
     "hold rule: a receiver holds nothing": (
-        "ledger.cpp",
+        "ledger/ledger.cpp",
         "    held(row, id / 64) |= bit(id);\n    held(kSentRow",
         "    held(kSentRow",
         ["soak", 100, 10_000, 1],
     ),
     "serial check": (
-        "ledger.cpp",
+        "ledger/ledger.cpp",
         "if (record(id).serial != parcel.serial) throw StaleHandle();",
         "",
         ["asan", "old_handle_does_not_open_a_later_message_in_the_same_block"],
     ),
     "fork copy": (
-        "membership.cpp",
+        "pool/membership.cpp",
         "if (seated()) ledger_.copy_holds(",
         "if (false) ledger_.copy_holds(",
         ["asan", "forked_child_keeps_a_block_that_the_parent_drops"],
     ),
     "private pages: a fork shares them": (
-        "private_pages.cpp",
+        "pool/private_pages.cpp",
         "remap(pages.range, os::Sharing::kCopyOnWrite)",
         "true",
         ["asan", "no_write_to_a_private_block_crosses_a_fork"],
     ),
     "private pages: they stay private when the block is reused": (
-        "private_pages.cpp",
+        "pool/private_pages.cpp",
         "remap(pages.range, os::Sharing::kShared)",
         "true",
         ["asan", "no_write_to_a_private_block_crosses_a_fork"],
     ),
     "recovery": (
-        "locks.h",
+        "pool/locks.h",
         "if (owner_died) header.needs_rebuild = true;",
         "(void)owner_died;",
         ["soak", 500, 100_000, 1],
@@ -69,7 +69,7 @@ def test_broken_rule_is_caught(name, tmp_path):
         ROOT / "tests/native",
         "-B",
         tmp_path,
-        f"-DSHMPOOL_CSRC={source.parent}",
+        f"-DSHMPOOL_CSRC={source.parents[1]}",
         env=env,
     )
     run("cmake", "--build", tmp_path, "--target", target, env=env, timeout=500)

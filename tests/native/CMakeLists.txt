@@ -3,7 +3,6 @@ project(shmpool_native_tests LANGUAGES CXX)
 
 set(SHMPOOL_CSRC "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc" CACHE PATH "The sources under test")
 include(${SHMPOOL_CSRC}/sources.cmake)
-include_directories(${SHMPOOL_CSRC})
 # Fortified calls have other names, which --wrap would miss.
 add_compile_options(-O1 -g1 -Werror -U_FORTIFY_SOURCE)
 link_libraries(pthread ${CMAKE_DL_LIBS})

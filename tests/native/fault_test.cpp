@@ -60,8 +60,8 @@ int live_through_faults(const std::optional<std::string>& directory) {
   std::shared_ptr<Pool> other;
   std::list<Filled> held;
   Handle handle{};
-  step([&] { pool = Pool::create(Memory(), {.size = kMiB, .max_size = {}}, directory); });
-  step([&] { other = Pool::attach(Memory(), pool->fd()); });
+  step([&] { pool = Pool::create(Headroom(), {.size = kMiB, .max_size = {}}, directory); });
+  step([&] { other = Pool::attach(Headroom(), pool->fd()); });
   step([&] { held.push_back(Filled::allocate(*pool, 3 * kMiB, 1)); });
   step([&] { handle = send(*pool, held.back().block); });
   step([&] {
@@ -71,7 +71,7 @@ int live_through_faults(const std::optional<std::string>& directory) {
   step([&] { pool->resize({.size = 5 * kMiB, .max_size = {}}); });
   step([&] { Filled::allocate(*other, 3 * kMiB, 2); });
   step([&] { pool->trim(); });
-  step([&] { CHECK(Memory().reserved_file(100).fd() >= 0); });
+  step([&] { CHECK(Headroom().reserved_file(100).fd() >= 0); });
 
   std::array<int, 2> ends{};
   CHECK(pipe(ends.data()) == 0);

@@ -1,5 +1,5 @@
 // The heap against a model: a sorted map of the allocated ranges, searched from end to end.
-#include "heap.h"
+#include "heap/heap.h"
 
 #include <vector>
 

@@ -26,7 +26,7 @@ struct Exercise {
 
   std::mt19937_64 random;
   std::shared_ptr<Pool> sender = new_pool(3 * kMiB, kMaxSize);
-  std::shared_ptr<Pool> receiver = Pool::attach(Memory(), sender->fd());
+  std::shared_ptr<Pool> receiver = Pool::attach(Headroom(), sender->fd());
   std::list<Filled> held;
   std::list<Unread> unread;
   std::vector<Handle> spent;
@@ -94,7 +94,7 @@ TEST(pool_counts_and_contents_follow_the_model) {
 
 TEST(old_handle_does_not_open_a_later_message_in_the_same_block) {
   const auto sender = new_pool(kMiB);
-  const auto receiver = Pool::attach(Memory(), sender->fd());
+  const auto receiver = Pool::attach(Headroom(), sender->fd());
   const auto send_new = [&](uint64_t seed) {
     Filled filled = Filled::allocate(*sender, 100, seed);
     return send(*sender, filled.block);

@@ -92,7 +92,7 @@ TEST(child_past_the_process_limit_keeps_its_blocks_and_is_told_why) {
   limit = {.rlim_cur = 64 * kMiB, .rlim_max = 64 * kMiB};  // so that a thousand mappings fit
   CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
   std::vector members{new_pool(kMiB)};
-  const auto join = [&] { members.push_back(Pool::attach(Memory(), members[0]->fd())); };
+  const auto join = [&] { members.push_back(Pool::attach(Headroom(), members[0]->fd())); };
   CHECK(thrown<Shortage>([&] {
           while (true) join();
         }) == "processes");
@@ -140,7 +140,7 @@ TEST(child_that_closes_its_descriptors_cannot_release_anothers_hold) {
   });
   closed.await();
   inherited.reset();
-  const auto heir = Pool::attach(Memory(), pool->fd());
+  const auto heir = Pool::attach(Headroom(), pool->fd());
   const Filled heirs = Filled::allocate(*heir, kMiB, 2);
   row_reused.give();
   CHECK(succeeded(child));

@@ -12,8 +12,8 @@
 #include <random>
 #include <string>
 
-#include "errors.h"
-#include "pool.h"
+#include "os/errors.h"
+#include "pool/pool.h"
 
 using namespace shmpool;
 
@@ -87,7 +87,7 @@ inline uint64_t random_size(std::mt19937_64& random, int bits) {
 }
 
 inline std::shared_ptr<Pool> new_pool(uint64_t size, std::optional<uint64_t> max_size = {}) {
-  return Pool::create(Memory(), {.size = size, .max_size = max_size}, {});
+  return Pool::create(Headroom(), {.size = size, .max_size = max_size}, {});
 }
 
 inline Handle send(Pool& pool, Block& block) {
@@ -97,7 +97,7 @@ inline Handle send(Pool& pool, Block& block) {
 
 // Sends a block from another member of the pool, which has a mapping of its own.
 inline bool arrives_intact(Pool& pool, uint64_t size) {
-  const auto sender = Pool::attach(Memory(), pool.fd());
+  const auto sender = Pool::attach(Headroom(), pool.fd());
   Filled sent = Filled::allocate(*sender, size, 7);
   return Filled(std::move(pool.receive(send(*sender, sent.block)).at(0)), 7).intact();
 }

@@ -7,7 +7,7 @@
 
 TEST(blocks_passed_between_threads_keep_their_contents) {
   const auto sender = new_pool(kMiB);
-  const auto receiver = Pool::attach(Memory(), sender->fd());
+  const auto receiver = Pool::attach(Headroom(), sender->fd());
   std::mutex mutex;
   std::deque<Filled> passed;
   const auto work = [&](uint64_t seed) {

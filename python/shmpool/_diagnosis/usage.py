@@ -17,7 +17,7 @@ _REMEDIES = {
 }
 
 
-def describe(watch: Watch, room: _core.Headroom, after_kill: bool) -> str:
+def describe(watch: Watch, room: _core.MemoryLimit, after_kill: bool) -> str:
     pool = watch.pool.stats()[0]
     trainer = _anonymous(psutil.Process())
     workers = _private_memory_of_workers()

@@ -1,9 +1,9 @@
-#include "heap.h"
+#include "heap/heap.h"
 
 #include <algorithm>
 #include <tuple>
 
-#include "errors.h"
+#include "os/errors.h"
 
 namespace shmpool {
 namespace {

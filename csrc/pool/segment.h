@@ -13,9 +13,9 @@
 #include <string>
 #include <vector>
 
-#include "ledger.h"
-#include "memory.h"
-#include "os.h"
+#include "ledger/ledger.h"
+#include "limits/headroom.h"
+#include "os/os.h"
 
 namespace shmpool {
 
@@ -31,7 +31,7 @@ struct Layout {
   bool bound_by_file_size;  // rather than by address space
 
   // The largest layout that the process's limits allow. `wanted` is the user's own figure.
-  static Layout plan(const Memory& memory, uint64_t wanted);
+  static Layout plan(const Headroom& headroom, uint64_t wanted);
   [[noreturn]] void throw_too_small() const;
 };
 
@@ -48,7 +48,7 @@ struct Header {
 
 class Segment {
  public:
-  Segment(const Memory& memory, const std::optional<std::string>& directory, uint64_t wanted);
+  Segment(const Headroom& headroom, const std::optional<std::string>& directory, uint64_t wanted);
   explicit Segment(int fd);
 
   [[nodiscard]] const os::File& file() const { return file_; }
@@ -62,7 +62,7 @@ class Segment {
   }
 
   // Reserves the tables for one more chunk of the ledger.
-  void reserve_chunk(const Memory& memory);
+  void reserve_chunk(const Headroom& headroom);
   // Makes accessible here whatever other processes have added.
   void expose();
 

@@ -1,9 +1,9 @@
-#include "private_pages.h"
+#include "pool/private_pages.h"
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "errors.h"
+#include "os/errors.h"
 
 namespace shmpool {
 

@@ -7,7 +7,7 @@
 #include <map>
 #include <span>
 
-#include "segment.h"
+#include "pool/segment.h"
 
 namespace shmpool {
 

@@ -7,9 +7,9 @@
 #include <thread>
 #include <utility>
 
-#include "errors.h"
-#include "locks.h"
-#include "pool.h"
+#include "os/errors.h"
+#include "pool/locks.h"
+#include "pool/pool.h"
 
 namespace shmpool {
 namespace {

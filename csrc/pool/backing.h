@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "memory.h"
-#include "segment.h"
+#include "limits/headroom.h"
+#include "pool/segment.h"
 
 namespace shmpool {
 
@@ -18,7 +18,8 @@ class Backing {
   // Ranges of the payload, each within one slab and starting where its backed part ends.
   using Pieces = std::vector<Range>;
 
-  Backing(const Segment& segment, const Memory& memory) : segment_(segment), memory_(memory) {}
+  Backing(const Segment& segment, const Headroom& headroom)
+      : segment_(segment), headroom_(headroom) {}
 
   static uint64_t total(const Pieces& pieces);
   [[nodiscard]] uint64_t reserved() const;
@@ -46,7 +47,7 @@ class Backing {
   bool punch(Range piece) const;
 
   const Segment& segment_;
-  const Memory& memory_;
+  const Headroom& headroom_;
 };
 
 }  // namespace shmpool

@@ -1,4 +1,4 @@
-#include "backing.h"
+#include "pool/backing.h"
 
 #include <algorithm>
 
@@ -59,13 +59,13 @@ Backing::Pieces Backing::highest_idle(std::span<const Range> free, uint64_t size
 void Backing::add(const Pieces& pieces) const {
   if (pieces.empty()) return;
   const uint64_t whole = total(pieces);
-  memory_.require(whole, whole);
+  headroom_.require(whole, whole);
   std::atomic<uint64_t>& slabs = segment_.header().slabs;
   slabs = std::max(slabs.load(), (pieces.back().offset / kSlab) + 1);
   try {
     for (const Range& piece : pieces) {
-      memory_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size,
-                      whole);
+      headroom_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size,
+                        whole);
     }
   } catch (...) {
     for (const Range& piece : pieces) punch(piece);

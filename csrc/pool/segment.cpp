@@ -1,9 +1,9 @@
-#include "segment.h"
+#include "pool/segment.h"
 
 #include <algorithm>
 #include <new>
 
-#include "errors.h"
+#include "os/errors.h"
 
 namespace shmpool {
 namespace {
@@ -26,10 +26,10 @@ Layout read_layout(const os::File& file) {
 
 }  // namespace
 
-Layout Layout::plan(const Memory& memory, uint64_t wanted) {
+Layout Layout::plan(const Headroom& headroom, uint64_t wanted) {
   // Twice the machine's memory leaves room for gaps. Under `ulimit -v` the model needs address
   // space too, so take a quarter of what is left, or up to half if the user asked for that much.
-  const uint64_t ample = std::max(2 * memory.host().limit, uint64_t{16} << 30);
+  const uint64_t ample = std::max(2 * headroom.host().limit, uint64_t{16} << 30);
   const uint64_t left = os::address_space_left();
   const uint64_t mappable = std::clamp(wanted + (wanted / 4), left / 4, left / 2);
   const uint64_t total = std::min({ample, mappable, os::file_size_limit()}) / kSlab * kSlab;
@@ -51,19 +51,20 @@ void Layout::throw_too_small() const {
   throw Shortage(bound_by_file_size ? "file_size" : "address_space", payload_size);
 }
 
-Segment::Segment(const Memory& memory, const std::optional<std::string>& directory, uint64_t wanted)
+Segment::Segment(const Headroom& headroom, const std::optional<std::string>& directory,
+                 uint64_t wanted)
     : file_(directory ? os::File::unlinked_in(*directory) : os::File::in_memory("shmpool")),
-      layout_(Layout::plan(memory, wanted)),
+      layout_(Layout::plan(headroom, wanted)),
       mapping_(file_, layout_.payload_at + layout_.payload_size) {
   const uint64_t size = header_bytes(layout_.payload_size);
-  memory.reserve(file_, 0, size, size);
+  headroom.reserve(file_, 0, size, size);
   mapping_.expose(0, size);
   Header& header = *new (mapping_.at(0)) Header{};
   header.layout = layout_;
   header.table_lock.init();
   header.growth_lock.init();
   header.ledger.heap_size = layout_.payload_size;
-  reserve_chunk(memory);
+  reserve_chunk(headroom);
   ledger().add_chunk();
   ledger().rebuild();
 }
@@ -80,12 +81,12 @@ Ledger Segment::ledger() const {
           at<Heap::Extent>(layout_.extents_at)};
 }
 
-void Segment::reserve_chunk(const Memory& memory) {
+void Segment::reserve_chunk(const Headroom& headroom) {
   const uint32_t chunks = header().ledger.chunks;
   if (chunks == layout_.max_chunks) throw Shortage("blocks", uint64_t{chunks} * kChunkBlocks);
-  memory.reserve(file_, layout_.chunks_at + chunk_bytes(chunks), chunk_bytes(1), kSlab);
+  headroom.reserve(file_, layout_.chunks_at + chunk_bytes(chunks), chunk_bytes(1), kSlab);
   const uint64_t extents_end = layout_.extents_at + extent_bytes(chunks + 1);
-  memory.reserve(file_, extents_end - extent_bytes(1), extent_bytes(1), kSlab);
+  headroom.reserve(file_, extents_end - extent_bytes(1), extent_bytes(1), kSlab);
   expose_chunks(chunks + 1);
 }
 

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <mutex>
 
-#include "pool.h"
+#include "pool/pool.h"
 
 namespace shmpool {
 

@@ -1,4 +1,4 @@
-#include "memory.h"
+#include "limits/headroom.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "errors.h"
+#include "os/errors.h"
 
 namespace shmpool {
 namespace {
@@ -73,7 +73,7 @@ std::vector<std::string> directories_of(const std::string& root, const std::stri
 
 }  // namespace
 
-Memory::Memory(std::string root) : root_(std::move(root)) {
+Headroom::Headroom(std::string root) : root_(std::move(root)) {
   // A hybrid host lists both hierarchies, and has its memory controller on v1.
   std::string path;
   for (const auto& line : split(text_of(root_ + "/proc/self/cgroup"), '\n')) {
@@ -88,7 +88,7 @@ Memory::Memory(std::string root) : root_(std::move(root)) {
   }
 }
 
-Headroom Memory::host() const {
+MemoryLimit Headroom::host() const {
   const std::string source = root_ + "/proc/meminfo";
   const std::string text = text_of(source);
   const auto total = field(text, "MemTotal:");
@@ -100,9 +100,9 @@ Headroom Memory::host() const {
   return {.limit = *total * 1024, .available = *available * 1024, .source = source};
 }
 
-std::optional<Headroom> Memory::cgroup() const {
+std::optional<MemoryLimit> Headroom::cgroup() const {
   constexpr uint64_t kNoLimit = uint64_t{1} << 62;  // v1 writes "no limit" as a huge number
-  std::optional<Headroom> tightest;
+  std::optional<MemoryLimit> tightest;
   for (const auto& group : groups_) {
     std::string source = group + (v1_ ? "/memory.limit_in_bytes" : "/memory.max");
     uint64_t limit = number(text_of(source)).value_or(kNoLimit);
@@ -129,7 +129,7 @@ std::optional<Headroom> Memory::cgroup() const {
   return tightest;
 }
 
-std::optional<uint64_t> Memory::oom_kills() const {
+std::optional<uint64_t> Headroom::oom_kills() const {
   if (!cgroup()) return field(text_of(root_ + "/proc/vmstat"), "oom_kill");
   for (const auto& group : groups_) {
     const std::string events = text_of(group + (v1_ ? "/memory.oom_control" : "/memory.events"));
@@ -138,8 +138,8 @@ std::optional<uint64_t> Memory::oom_kills() const {
   return {};
 }
 
-void Memory::require(uint64_t size, uint64_t whole) const {
-  const auto check = [&](const char* name, const Headroom& room) {
+void Headroom::require(uint64_t size, uint64_t whole) const {
+  const auto check = [&](const char* name, const MemoryLimit& room) {
     // Workers build their next batches in private memory, so a large request needs a large
     // margin. A small one must still pass where memory is tight, as it does on stock torch.
     // Besides, every rank may be one unchecked step ahead.
@@ -153,7 +153,7 @@ void Memory::require(uint64_t size, uint64_t whole) const {
   check("host", host());
 }
 
-void Memory::reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const {
+void Headroom::reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const {
   // Small steps also get through a stream of signals: before Linux 6.11 each one undoes the call.
   for (uint64_t done = 0; done < size; done += kStep) {
     require(size - done, whole);
@@ -168,7 +168,7 @@ void Memory::reserve(const os::File& file, uint64_t offset, uint64_t size, uint6
   }
 }
 
-os::File Memory::reserved_file(uint64_t size) const {
+os::File Headroom::reserved_file(uint64_t size) const {
   os::File file = os::File::in_memory("shmpool-file");
   reserve(file, 0, size, size);
   return file;

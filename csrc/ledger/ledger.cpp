@@ -1,9 +1,9 @@
-#include "ledger.h"
+#include "ledger/ledger.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "errors.h"
+#include "os/errors.h"
 
 namespace shmpool {
 namespace {

@@ -14,11 +14,11 @@
 #include <string>
 #include <vector>
 
-#include "backing.h"
-#include "ledger.h"
-#include "memory.h"
-#include "private_pages.h"
-#include "segment.h"
+#include "ledger/ledger.h"
+#include "limits/headroom.h"
+#include "pool/backing.h"
+#include "pool/private_pages.h"
+#include "pool/segment.h"
 
 namespace shmpool {
 
@@ -63,10 +63,10 @@ struct Stats {
 
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
-  static std::shared_ptr<Pool> create(const Memory& memory, Sizes sizes,
+  static std::shared_ptr<Pool> create(const Headroom& headroom, Sizes sizes,
                                       const std::optional<std::string>& directory);
   // Joins the pool behind another process's fd(), which stays the caller's to close.
-  static std::shared_ptr<Pool> attach(const Memory& memory, int fd);
+  static std::shared_ptr<Pool> attach(const Headroom& headroom, int fd);
   ~Pool();
 
   [[nodiscard]] int fd() const { return segment_.file().fd(); }
@@ -100,8 +100,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
 
   template <typename... Source>
-  explicit Pool(Memory memory, const Source&... source)
-      : memory_(std::move(memory)), segment_(source...) {}
+  explicit Pool(Headroom headroom, const Source&... source)
+      : headroom_(std::move(headroom)), segment_(source...) {}
 
   [[nodiscard]] Header& header() const { return segment_.header(); }
   Block adopt(BlockId id, bool unsent);
@@ -117,10 +117,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void reap();
   void seat_child() noexcept;
 
-  Memory memory_;
+  Headroom headroom_;
   Segment segment_;
   Ledger ledger_ = segment_.ledger();
-  Backing backing_{segment_, memory_};
+  Backing backing_{segment_, headroom_};
   PrivatePages private_pages_{segment_};
   Seat seat_, child_seat_;
 };

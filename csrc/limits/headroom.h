@@ -1,6 +1,6 @@
 // How much memory is left, and reservations that stop short of it. At a cgroup's limit fallocate
 // calls the OOM killer instead of failing, so asking first is the only way to get an error.
-// Locking: none; a Memory never changes after construction.
+// Locking: none; a Headroom never changes after construction.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +8,24 @@
 #include <string>
 #include <vector>
 
-#include "os.h"
+#include "os/os.h"
 
 namespace shmpool {
 
-struct Headroom {
+struct MemoryLimit {
   uint64_t limit = 0;
   uint64_t available = 0;  // page cache counts as available, shared memory does not
   std::string source;      // the file that gives the limit
 };
 
-class Memory {
+class Headroom {
  public:
   // `root` is where proc/ and sys/ are found.
-  explicit Memory(std::string root = "");
+  explicit Headroom(std::string root = "");
 
-  [[nodiscard]] Headroom host() const;
+  [[nodiscard]] MemoryLimit host() const;
   // The tightest of this process's cgroup and its ancestors, if any has a limit.
-  [[nodiscard]] std::optional<Headroom> cgroup() const;
+  [[nodiscard]] std::optional<MemoryLimit> cgroup() const;
   // Kills so far in this cgroup, or on the host if there is no limit; nothing if not counted.
   [[nodiscard]] std::optional<uint64_t> oom_kills() const;
 

@@ -1,4 +1,4 @@
-#include "spare.h"
+#include "worker_memory/spare.h"
 
 #include <malloc.h>
 
@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "os.h"
+#include "os/os.h"
 
 namespace shmpool::spare {
 namespace {

@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "heap.h"
+#include "heap/heap.h"
 
 namespace shmpool {
 

@@ -1,4 +1,4 @@
-#include "os.h"
+#include "os/os.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>

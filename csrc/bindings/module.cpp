@@ -9,9 +9,9 @@
 #include <string_view>
 #include <system_error>
 
-#include "errors.h"
-#include "pool.h"
-#include "spare.h"
+#include "os/errors.h"
+#include "pool/pool.h"
+#include "worker_memory/spare.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -46,18 +46,18 @@ void bind_errors(const py::module_& module) {
 }
 
 void bind_memory(const py::module_& module) {
-  py::class_<Headroom>(module, "Headroom")
-      .def_readonly("limit", &Headroom::limit)
-      .def_readonly("available", &Headroom::available)
-      .def_readonly("source", &Headroom::source);
+  py::class_<MemoryLimit>(module, "MemoryLimit")
+      .def_readonly("limit", &MemoryLimit::limit)
+      .def_readonly("available", &MemoryLimit::available)
+      .def_readonly("source", &MemoryLimit::source);
 
-  py::class_<Memory>(module, "Memory")
+  py::class_<Headroom>(module, "Headroom")
       .def(py::init<std::string>(), "root"_a = "")
-      .def("host", &Memory::host)
-      .def("cgroup", &Memory::cgroup)
-      .def("oom_kills", &Memory::oom_kills)
-      .def("reserved_file", [](const Memory& memory, uint64_t size) {
-        return memory.reserved_file(size).release();
+      .def("host", &Headroom::host)
+      .def("cgroup", &Headroom::cgroup)
+      .def("oom_kills", &Headroom::oom_kills)
+      .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
+        return headroom.reserved_file(size).release();
       });
 }
 
@@ -76,9 +76,9 @@ void bind_pool(const py::module_& module) {
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool")
       .def_static(
           "create",
-          [](const Memory& memory, uint64_t size, std::optional<uint64_t> max_size,
+          [](const Headroom& headroom, uint64_t size, std::optional<uint64_t> max_size,
              const std::optional<std::string>& directory) {
-            return Pool::create(memory, {.size = size, .max_size = max_size}, directory);
+            return Pool::create(headroom, {.size = size, .max_size = max_size}, directory);
           },
           py::call_guard<py::gil_scoped_release>())
       .def_static("attach", &Pool::attach)

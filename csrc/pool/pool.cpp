@@ -1,10 +1,10 @@
-#include "pool.h"
+#include "pool/pool.h"
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "errors.h"
-#include "locks.h"
+#include "os/errors.h"
+#include "pool/locks.h"
 
 namespace shmpool {
 
@@ -25,17 +25,17 @@ void Block::make_private() {
   unsent_ = false;
 }
 
-std::shared_ptr<Pool> Pool::create(const Memory& memory, Sizes sizes,
+std::shared_ptr<Pool> Pool::create(const Headroom& headroom, Sizes sizes,
                                    const std::optional<std::string>& directory) {
   std::shared_ptr<Pool> pool(
-      new Pool(memory, memory, directory, sizes.max_size.value_or(sizes.size)));
+      new Pool(headroom, headroom, directory, sizes.max_size.value_or(sizes.size)));
   pool->join();
   pool->resize(sizes);
   return pool;
 }
 
-std::shared_ptr<Pool> Pool::attach(const Memory& memory, int fd) {
-  std::shared_ptr<Pool> pool(new Pool(memory, fd));
+std::shared_ptr<Pool> Pool::attach(const Headroom& headroom, int fd) {
+  std::shared_ptr<Pool> pool(new Pool(headroom, fd));
   pool->join();
   return pool;
 }
@@ -59,11 +59,11 @@ Block Pool::allocate(uint64_t size) {
   if (!offset) {
     // Name the limit that the user can act on, if that one refuses too.
     if (size > header().max_size) throw Shortage("max_size", header().max_size);
-    memory_.require(size, size);
+    headroom_.require(size, size);
     segment_.layout().throw_too_small();
   }
   if (ledger_.full()) {
-    segment_.reserve_chunk(memory_);
+    segment_.reserve_chunk(headroom_);
     ledger_.add_chunk();
   }
   Block block = adopt(ledger_.allocate(holder, size), true);
@@ -151,7 +151,7 @@ void Pool::resize(Sizes sizes) {
   const uint64_t reserved = backing_.reserved();
   const uint64_t max_size = sizes.max_size.value_or(os::kUnlimited);
   if (sizes.size > reserved) {
-    memory_.require(sizes.size - reserved, sizes.size - reserved);
+    headroom_.require(sizes.size - reserved, sizes.size - reserved);
     backing_.add(backing_.lowest_unbacked(sizes.size - reserved));
   }
   shrink(sizes.size < header().size ? sizes.size : max_size, false);

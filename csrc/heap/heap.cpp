@@ -29,7 +29,7 @@ std::vector<Heap::Index> Heap::rebuild(uint64_t size, std::span<const Range> tak
   std::vector<Index> indices;
   for (const Range& block : taken) {
     free_up_to(block.offset);
-    last = link_after(last, {.offset = block.offset, .size = round_up(block.size, kAlignment)});
+    last = link_after(last, {.offset = block.offset, .size = padded(block.size)});
     end = range(last).end();
     indices.push_back(last);
   }
@@ -39,15 +39,22 @@ std::vector<Heap::Index> Heap::rebuild(uint64_t size, std::span<const Range> tak
 
 std::optional<uint64_t> Heap::find(uint64_t size) const {
   const Index index = best_fit(size);
-  return index != 0 ? std::optional(range(index).offset) : std::nullopt;
+  if (index == 0) return {};
+  return round_up(range(index).offset, alignment(size));
 }
 
 Heap::Index Heap::allocate(uint64_t size) {
-  const Index index = best_fit(size);
+  Index index = best_fit(size);
   if (index == 0) return 0;
   erase(index);
+  const Range gap = range(index);
+  if (const uint64_t start = round_up(gap.offset, alignment(size)); start > gap.offset) {
+    extents_[index].range.size = start - gap.offset;
+    insert(index);
+    index = link_after(index, {.offset = start, .size = gap.end() - start});
+  }
   Range& found = extents_[index].range;
-  size = round_up(size, kAlignment);
+  size = padded(size);
   if (found.size > size) {
     insert(link_after(index, {.offset = found.offset + size, .size = found.size - size}));
     found.size = size;
@@ -69,14 +76,24 @@ void Heap::free(Index index) {
 }
 
 std::vector<Range> Heap::free_ranges() const {
-  std::vector<Range> ranges;
-  for (Index index = state_.first; index != 0; index = extents_[index].after) {
-    if (extents_[index].free) ranges.push_back(range(index));
-  }
+  std::vector<Index> indices;
+  list_tree(state_.root, indices);
+  std::vector<Range> ranges(indices.size());
+  std::ranges::transform(indices, ranges.begin(), [&](Index index) { return range(index); });
+  std::ranges::sort(ranges, {}, &Range::offset);
   return ranges;
 }
 
+// The smallest gap of that size may be too small once the block is aligned in it.
 Heap::Index Heap::best_fit(uint64_t size) const {
+  const Index index = smallest_of(padded(size));
+  const uint64_t unit = alignment(size);
+  if (index == 0 || round_up(range(index).offset, unit) + padded(size) <= range(index).end())
+    return index;
+  return smallest_of(padded(size) + unit - kAlignment);
+}
+
+Heap::Index Heap::smallest_of(uint64_t size) const {
   Index best = 0;
   for (Index node = state_.root; node != 0;) {
     const bool fits = range(node).size >= size;

@@ -26,6 +26,8 @@ class Heap {
  public:
   using Index = uint32_t;  // 0 is none
   static constexpr uint64_t kAlignment = 64;
+  // From this size on, a block has whole pages to itself.
+  static constexpr uint64_t kLargeBlock = 64 << 10;
 
   struct Extent {
     Range range;
@@ -39,7 +41,11 @@ class Heap {
 
   // The array must have room for a gap on either side of every block.
   static constexpr uint64_t extents_for(uint64_t blocks) { return (2 * blocks) + 2; }
-  Heap(State& state, Extent* extents) : state_(state), extents_(extents) {}
+  Heap(State& state, Extent* extents, uint64_t page = kAlignment)
+      : state_(state), extents_(extents), page_(page) {}
+
+  // How much of the heap a block of `size` bytes takes.
+  [[nodiscard]] uint64_t padded(uint64_t size) const { return round_up(size, alignment(size)); }
 
   // Starts afresh over [0, size) with `taken`, sorted by offset, allocated. Returns their indices.
   std::vector<Index> rebuild(uint64_t size, std::span<const Range> taken);
@@ -54,6 +60,10 @@ class Heap {
   uint64_t check_invariants(uint64_t size) const;
 
  private:
+  [[nodiscard]] uint64_t alignment(uint64_t size) const {
+    return size < kLargeBlock ? kAlignment : page_;
+  }
+  [[nodiscard]] Index smallest_of(uint64_t size) const;
   [[nodiscard]] Index best_fit(uint64_t size) const;
   [[nodiscard]] bool precedes(Index a, Index b) const;
   Index link_after(Index before, Range range);
@@ -64,6 +74,7 @@ class Heap {
 
   State& state_;
   Extent* extents_;
+  uint64_t page_;
 };
 
 }  // namespace shmpool

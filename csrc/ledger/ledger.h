@@ -1,12 +1,14 @@
-// Who holds which block. The truth is the bitmaps and the records of the blocks that they name.
+// Who holds which block. The truth is the bitmaps, and the records and claims that they name.
 // Every change to it commits with one store, so it is valid whenever a process dies; the heap,
-// the free list and the counts are derived, and rebuild() makes them again. No OS calls.
+// the free lists and the counts are derived, and rebuild() makes them again. No OS calls.
 // Locking: the pool's table lock, except for release().
 #pragma once
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -14,101 +16,154 @@
 
 namespace shmpool {
 
+// Names a block, or a channel, which is held in the same way but has no bytes.
 using BlockId = uint32_t;
-using Row = uint32_t;
+using ClaimId = uint32_t;
+// A process's place in the ledger.
+using Slot = uint32_t;
 
-inline constexpr Row kMaxProcesses = 1024;
-inline constexpr Row kSentRow = kMaxProcesses;         // held by a message not yet read
-inline constexpr Row kForeverRow = kMaxProcesses + 1;  // held by a child that could get no row
+inline constexpr Slot kMaxProcesses = 1024;
 inline constexpr uint32_t kChunkWords = 64;
 inline constexpr uint32_t kChunkBlocks = kChunkWords * 64;
 inline constexpr uint32_t kMaxChunks = 1024;
 
-// The blocks of one message: `count` of them, chained from `first`, all stamped with `serial`.
-struct Parcel {
+// What keeps an unread message alive: a process's slot, or a channel of this or another pool.
+struct Owner {
+  enum class Kind : uint32_t { kProcess, kChannel };  // NOLINT(performance-enum-size): no padding
+
+  uint64_t pool_id;
   uint64_t serial;
-  BlockId first;
+  uint32_t id;
+  Kind kind;
+  auto operator<=>(const Owner&) const = default;
+};
+
+// The claims of one message: `count` of them, chained from `first`, all stamped with `serial`.
+struct Handle {
+  uint64_t pool_id;
+  uint64_t serial;
+  ClaimId first;
   uint32_t count;
 };
 
 class Ledger {
  public:
+  using Bitmap = std::array<std::atomic<uint64_t>, kChunkWords>;
+
   struct Record {
     Range range;
-    uint64_t serial;  // of the message that carried it, 0 before that; never repeats
-    BlockId next;     // in that message, or in the free list
-    Row sender;
-    Heap::Index extent;  // derived
+    uint64_t serial;  // of a channel; 0 for a block
+    bool received;    // only for the figures in an error
+    // Derived:
+    BlockId next_free;
+    Heap::Index extent;
+    uint32_t claims;
+  };
+  // A message's hold on one block.
+  struct Claim {
+    uint64_t serial;
+    Owner owner;
+    BlockId block;
+    ClaimId next;  // in the message, or in the free list
   };
   // The tables grow a chunk at a time.
   struct Chunk {
-    std::array<std::array<std::atomic<uint64_t>, kChunkWords>, kForeverRow + 1> held;
-    std::array<uint64_t, kChunkWords> allocated;  // derived: held, or not swept yet
+    std::array<Bitmap, kMaxProcesses> held;
+    Bitmap claimed;
+    std::array<uint64_t, kChunkWords> allocated;  // derived: held, claimed, or not swept yet
     std::array<Record, kChunkBlocks> records;
+    std::array<Claim, kChunkBlocks> claims;
   };
   struct State {
-    uint64_t heap_size;
-    uint64_t last_serial;
+    uint64_t pool_id, heap_size, page_size;
+    uint64_t last_serial;  // serials never repeat
     uint32_t chunks;
-    Row rows;                                                  // no row from here on was ever used
-    std::array<std::atomic<uint64_t>, kMaxProcesses> tickets;  // of each row's process; 0 if vacant
-    std::array<std::atomic<uint64_t>, kMaxChunks> dirty;       // words in which a bit was cleared
+    std::atomic<Slot> slots;  // none from here on was ever used
+    std::array<std::atomic<uint64_t>, kMaxProcesses> serials;  // of each slot; 0 if it is vacant
+    std::array<std::atomic<uint64_t>, kMaxChunks> dirty;       // words in which a hold has ended
     // Derived:
     Heap::State heap;
     BlockId first_free;
-    uint64_t used_bytes, live_blocks;
+    ClaimId first_free_claim;
+    uint64_t used_bytes, live_blocks, live_claims;
   };
 
   Ledger(State& state, Chunk* chunks, Heap::Extent* extents)
-      : state_(state), chunks_(chunks), heap_(state.heap, extents) {}
+      : state_(state), chunks_(chunks), heap_(state.heap, extents, state.page_size) {}
 
   [[nodiscard]] const Heap& heap() const { return heap_; }
   [[nodiscard]] Range range(BlockId id) const { return record(id).range; }
-  [[nodiscard]] bool full() const { return state_.first_free == kNoBlock; }
-  // The bytes of live blocks whose message has been read.
+  [[nodiscard]] bool full() const { return state_.first_free == kNone; }
+  [[nodiscard]] uint64_t free_claims() const { return (words() * 64ULL) - state_.live_claims; }
+  // The bytes of live blocks that some process has received.
   [[nodiscard]] uint64_t received_bytes() const;
 
   // Takes the next chunk, which must be zeroed memory, into use.
   void add_chunk();
-  // Requires !full(), and that the heap has room.
-  BlockId allocate(Row row, uint64_t size);
-  void release(Row row, BlockId id) noexcept;
-  // Frees the blocks that nobody holds any more.
+  // Requires !full(), and that the heap has room. A size of 0 makes a channel.
+  BlockId allocate(Slot slot, uint64_t size);
+  // For a block that is known to be live.
+  void hold(Slot slot, BlockId id);
+  void release(Slot slot, BlockId id) noexcept;
+  // Frees the blocks and channels that nobody holds any more.
   void sweep();
 
-  Parcel send(Row row, std::span<const BlockId> ids);
-  // All of the parcel's blocks, or StaleHandle and none.
-  std::vector<BlockId> receive(Row row, Parcel parcel);
+  // Requires enough free claims, and that the caller holds the blocks.
+  Handle send(std::span<const BlockId> ids, const Owner& owner);
+  // The blocks of an unread message, or StaleHandle.
+  [[nodiscard]] std::vector<BlockId> blocks_of(const Handle& handle) const;
+  // Passes the message's holds on to `slot`. Requires that blocks_of() accepts the handle.
+  void receive(Slot slot, const Handle& handle);
+  // Ends the messages whose owner `is_gone`, and returns whether there were any.
+  bool drop_messages(const std::function<bool(const Owner&)>& is_gone);
 
-  // Returns the row's ticket, which never repeats.
-  uint64_t occupy(Row row);
-  void copy_holds(Row from, Row to);
-  // Drops the holds and the unread messages of a dead process.
-  void vacate(Row row);
+  [[nodiscard]] Owner process(Slot slot) const;
+  [[nodiscard]] Owner channel(BlockId id) const;
+  // For an owner in this pool.
+  [[nodiscard]] bool lives(const Owner& owner) const;
+
+  void occupy(Slot slot);
+  void copy_holds(Slot from, Slot to);
+  // Drops the holds of a dead process.
+  void vacate(Slot slot);
 
   void rebuild();
   void check_invariants() const;
 
  private:
-  static constexpr BlockId kNoBlock = UINT32_MAX;
+  static constexpr uint32_t kNone = UINT32_MAX;
 
   [[nodiscard]] uint32_t words() const { return state_.chunks * kChunkWords; }
   [[nodiscard]] Record& record(BlockId id) const {
     return chunks_[id / kChunkBlocks].records[id % kChunkBlocks];
   }
-  [[nodiscard]] std::atomic<uint64_t>& held(Row row, uint32_t word) const {
-    return chunks_[word / kChunkWords].held[row][word % kChunkWords];
+  [[nodiscard]] Claim& claim(ClaimId id) const {
+    return chunks_[id / kChunkBlocks].claims[id % kChunkBlocks];
+  }
+  [[nodiscard]] std::atomic<uint64_t>& held(Slot slot, uint32_t word) const {
+    return chunks_[word / kChunkWords].held[slot][word % kChunkWords];
+  }
+  [[nodiscard]] std::atomic<uint64_t>& claimed(uint32_t word) const {
+    return chunks_[word / kChunkWords].claimed[word % kChunkWords];
   }
   [[nodiscard]] uint64_t& allocated(uint32_t word) const {
     return chunks_[word / kChunkWords].allocated[word % kChunkWords];
   }
-  [[nodiscard]] bool holds(Row row, BlockId id) const;
   [[nodiscard]] uint64_t unheld(uint32_t word, uint64_t among) const;
+  void mark_dirty(BlockId id) noexcept;
   void recycle(BlockId id);
+  void recycle_claim(ClaimId id);
+  void drop_claim(ClaimId id);
 
   State& state_;
   Chunk* chunks_;
   Heap heap_;
 };
+
+// Visits the number of every bit set in `bits`, which is word `word` of a bitmap.
+template <typename Visit>
+void for_each_bit(uint32_t word, uint64_t bits, Visit visit) {
+  for (; bits != 0; bits &= bits - 1) visit((word * 64) + std::countr_zero(bits));
+}
 
 }  // namespace shmpool

@@ -12,14 +12,19 @@ namespace shmpool {
 struct Shortage : std::runtime_error {
   Shortage(const char* limit, uint64_t bound, uint64_t room = 0)
       : std::runtime_error(limit), bound(bound), room(room) {}
-  uint64_t bound;  // the limit's value
-  uint64_t room;   // how much of it was left
+  uint64_t bound;        // the limit's value
+  uint64_t room;         // how much of it was left
+  uint64_t request = 0;  // the size of the block that was asked for, if one was
 };
 
 struct StaleHandle : std::runtime_error {
   StaleHandle()
-      : std::runtime_error(
-            "the handle was read before, belongs to another pool, or its sender has exited") {}
+      : std::runtime_error("it was read before, or the process or pipe that owned it is gone") {}
+};
+
+// A file is not a pool, or is a pool of another release.
+struct ForeignFile : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 inline void invariant(bool holds, const char* claim) {

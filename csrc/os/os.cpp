@@ -1,30 +1,37 @@
 #include "os/os.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
-#include <link.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <ctime>
-#include <map>
+#include <memory>
 #include <random>
 #include <system_error>
+
+#include "os/errors.h"
 
 namespace shmpool::os {
 namespace {
 
 // Spelled out because the headers of a manylinux build are older than the kernels it runs on.
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, Linux 5.14
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, Linux 6.1
 
 [[noreturn]] void fail(int error, const std::string& action) {
-  throw std::system_error(error, std::generic_category(), "shmpool could not " + action);
+  const std::string words =
+      error == EMFILE ? "open a file, for want of descriptors (raise ulimit -n)" : action;
+  throw std::system_error(error, std::generic_category(), "shmpool could not " + words);
 }
 
 template <typename Call>
@@ -35,9 +42,9 @@ auto uninterrupted(Call call) {
 }
 
 template <typename Call>
-auto must(const std::string& action, Call call) {
+auto must(std::string_view action, Call call) {
   const auto result = uninterrupted(call);
-  if (result < 0) fail(errno, action);
+  if (const int error = errno; result < 0) fail(error, std::string(action));
   return result;
 }
 
@@ -59,45 +66,83 @@ uint64_t soft_limit(int resource) {
 }  // namespace
 
 File::~File() {
-  if (fd_ >= 0) close(fd_);
+  if (fd_ >= 0 && intact()) close(fd_);
+}
+
+bool File::intact() const {
+  struct stat status{};
+  return fstat(fd_, &status) == 0 && identity_ == decltype(identity_)(status.st_dev, status.st_ino);
+}
+
+int File::fd() const {
+  if (intact()) return fd_;
+  fail(EBADF,
+       "use one of its files, because this process has closed the descriptor. Leave shmpool's"
+       " descriptors open in a process that shares tensors or runs loaders");
+}
+
+File File::adopt(int fd) {
+  struct stat status{};
+  must("examine a descriptor", [&] { return fstat(fd, &status); });
+  File file;
+  file.fd_ = fd;
+  file.identity_ = {status.st_dev, status.st_ino};
+  if (fd <= STDERR_FILENO) return duplicate(fd);
+  return file;
 }
 
 File File::in_memory(const char* name) {
-  return File(must("create a memfd", [&] { return memfd_create(name, MFD_CLOEXEC); }));
+  return adopt(must("create a memfd", [&] { return memfd_create(name, MFD_CLOEXEC); }));
 }
 
 File File::unlinked_in(const std::string& directory) {
   std::string path;
-  File file(must("create a file in " + directory, [&] {
+  const int fd = must("create a file in " + directory, [&] {
     path = directory + "/shmpool-XXXXXX";
     return mkostemp(path.data(), O_CLOEXEC);
-  }));
+  });
+  File file = adopt(fd);
   must("unlink " + path, [&] { return unlink(path.c_str()); });
   return file;
 }
 
 File File::duplicate(int fd) {
-  return File(must("copy the pool's descriptor", [&] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); }));
+  return adopt(
+      must("copy a descriptor", [&] { return fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1); }));
+}
+
+File File::of_process(int pid, int fd, bool writable) {
+  // O_PATH opens nothing yet, so a device or a pipe that has taken the number is left alone.
+  const std::string path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd);
+  const File found =
+      adopt(must("open " + path, [&] { return open(path.c_str(), O_PATH | O_CLOEXEC); }));
+  struct stat status{};
+  must("examine " + path, [&] { return fstat(found.fd_, &status); });
+  if (!S_ISREG(status.st_mode)) throw ForeignFile(path + " is not a pool");
+  const std::string own = "/proc/self/fd/" + std::to_string(found.fd_);
+  const int flags = (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK;
+  return adopt(must("open " + path, [&] { return open(own.c_str(), flags); }));
 }
 
 File File::reopen() const {
-  const std::string path = "/proc/self/fd/" + std::to_string(fd_);
-  return File(must("open " + path, [&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); }));
+  const std::string path = "/proc/self/fd/" + std::to_string(fd());
+  return adopt(must("open " + path, [&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); }));
 }
 
-void File::read_start(std::span<std::byte> into) const {
-  const std::string action = "read the pool's header";
-  const auto count = must(action, [&] { return pread(fd_, into.data(), into.size(), 0); });
-  if (std::cmp_not_equal(count, into.size())) fail(ENODATA, action);
+bool File::read_at(uint64_t offset, std::span<std::byte> into) const {
+  const auto count = must("read the pool's tables", [&] {
+    return pread(fd(), into.data(), into.size(), static_cast<off_t>(offset));
+  });
+  return std::cmp_equal(count, into.size());
 }
 
 void File::reserve(uint64_t offset, uint64_t size) const {
   must("reserve memory with fallocate",
-       [&] { return fallocate(fd_, 0, static_cast<off_t>(offset), static_cast<off_t>(size)); });
+       [&] { return fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)); });
 }
 
 bool File::punch(uint64_t offset, uint64_t size) const {
-  return uninterrupted([&] {
+  return intact() && uninterrupted([&] {
            return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                             static_cast<off_t>(offset), static_cast<off_t>(size));
          }) == 0;
@@ -105,23 +150,32 @@ bool File::punch(uint64_t offset, uint64_t size) const {
 
 void File::lock_byte(uint64_t offset) const {
   flock lock = write_lock_on(offset);
-  must("lock the pool's file", [&] { return fcntl(fd_, F_OFD_SETLK, &lock); });
+  must("lock the pool's file", [&] { return fcntl(fd(), F_OFD_SETLK, &lock); });
 }
 
 bool File::byte_is_locked(uint64_t offset) const {
   flock lock = write_lock_on(offset);
-  must("test a lock on the pool's file", [&] { return fcntl(fd_, F_OFD_GETLK, &lock); });
+  must("test a lock on the pool's file", [&] { return fcntl(fd(), F_OFD_GETLK, &lock); });
   return lock.l_type != F_UNLCK;
 }
 
-Mapping::Mapping(const File& file, uint64_t size)
-    : start_(static_cast<std::byte*>(mmap(nullptr, size, PROT_NONE, MAP_SHARED, file.fd(), 0))),
-      size_(size) {
-  if (start_ == MAP_FAILED) fail(errno, "map the pool (is ulimit -v low?)");
+Mapping::Mapping(const File& file, uint64_t size, uint64_t alignment) {
+  const std::string action = "map the pool (is ulimit -v low?)";
+  const int fd = file.fd();
+  size_t room = size + alignment;
+  void* start = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) fail(errno, action);
+  addresses_ = {static_cast<std::byte*>(start), room};
+  start_ = static_cast<std::byte*>(std::align(alignment, size, start, room));
+  if (mmap(start_, size, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const int error = errno;
+    munmap(addresses_.data(), addresses_.size());
+    fail(error, action);
+  }
   madvise(start_, size, MADV_DONTDUMP);
 }
 
-Mapping::~Mapping() { munmap(start_, size_); }
+Mapping::~Mapping() { munmap(addresses_.data(), addresses_.size()); }
 
 void Mapping::expose(uint64_t offset, uint64_t size) const {
   must("make the pool accessible",
@@ -133,16 +187,28 @@ bool Mapping::populate(uint64_t offset, uint64_t size) const {
   return madvise(at(offset), size, kPopulateRead) == 0;
 }
 
-bool Mapping::remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const {
+bool Mapping::unpopulate(uint64_t offset, uint64_t size) const {
+  return madvise(at(offset), size, MADV_DONTNEED) == 0;
+}
+
+bool Mapping::collapse(uint64_t offset) const {
+  return madvise(at(offset), kHugePage, kCollapse) == 0;
+}
+
+bool Mapping::remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const try {
   // Mapped elsewhere and then moved, because a MAP_FIXED that fails can leave a hole.
   const int flags = sharing == Sharing::kShared ? MAP_SHARED : MAP_PRIVATE;
   void* pages =
       mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.fd(), static_cast<off_t>(offset));
   if (pages == MAP_FAILED) return false;
   madvise(pages, size, MADV_DONTDUMP);  // or it would not merge with its neighbours again
-  if (mremap(pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, at(offset)) != MAP_FAILED)
-    return true;
-  munmap(pages, size);
+  // The raw call, because old releases of UCX hook mremap and drop its last argument.
+  const auto moved =
+      syscall(SYS_mremap, pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, at(offset));
+  if (std::bit_cast<std::byte*>(moved) == at(offset)) return true;
+  munmap(moved == -1 ? pages : std::bit_cast<void*>(moved), size);
+  return false;
+} catch (const std::system_error&) {
   return false;
 }
 
@@ -156,41 +222,35 @@ void RobustMutex::init() {
   if (error != 0) fail(error, "create the pool's lock");
 }
 
-bool RobustMutex::lock(std::chrono::seconds patience) {
-  // Short waits, because a wake-up is lost if the waiter it was meant for is killed. They are
-  // counted, not timed, so that a job which was suspended as a whole does not give up on resuming.
-  constexpr std::chrono::nanoseconds kWait = std::chrono::milliseconds(20);
+Locked RobustMutex::try_lock() {
   int result = pthread_mutex_trylock(&mutex_);
-  for (auto waits = patience / kWait; result == EBUSY || result == ETIMEDOUT; --waits) {
-    if (waits == 0) {
-      fail(ETIMEDOUT, "take the pool's lock in " + std::to_string(patience.count()) +
-                          " s. A process is stopped while holding it (SIGSTOP, a debugger);"
-                          " continue or end that process");
-    }
+  if (result == EBUSY) {
     const std::chrono::nanoseconds end =
-        std::chrono::system_clock::now().time_since_epoch() + kWait;
+        std::chrono::system_clock::now().time_since_epoch() + kLockWait;
     const timespec deadline{.tv_sec = end.count() / std::nano::den,
                             .tv_nsec = end.count() % std::nano::den};
     result = pthread_mutex_timedlock(&mutex_, &deadline);
   }
+  if (result == ETIMEDOUT) return Locked::kNo;
   if (result == EOWNERDEAD) {
     pthread_mutex_consistent(&mutex_);
-    return true;
+    return Locked::kFromDeadOwner;
   }
   if (result != 0) fail(result, "take the pool's lock");
-  return false;
+  return Locked::kYes;
 }
 
 std::optional<std::string> read_text(const std::string& path) {
-  const File file(uninterrupted([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); }));
-  if (file.fd() < 0) {
+  const int fd = uninterrupted([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); });
+  if (fd < 0) {
     const int error = errno;
     if (error == ENOENT || error == ENOTDIR || error == EACCES || error == EPERM) return {};
     fail(error, "open " + path);
   }
+  const File file = File::adopt(fd);
   std::string text;
   std::array<char, 4096> buffer{};
-  const auto read_more = [&] { return read(file.fd(), buffer.data(), buffer.size()); };
+  const auto read_more = [&] { return read(file.number(), buffer.data(), buffer.size()); };
   while (const auto count = must("read " + path, read_more)) text.append(buffer.data(), count);
   return text;
 }
@@ -216,31 +276,27 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
   if (error != 0) fail(error, "register its fork handlers");
 }
 
-bool redirect(const std::string& library, std::string_view function, void* replacement) {
-  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  link_map* loaded = nullptr;
-  if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0)
-    return false;
-  std::map<Elf64_Sxword, uintptr_t> dynamic;
-  for (const auto* entry = loaded->l_ld; entry->d_tag != DT_NULL; ++entry) {
-    dynamic[entry->d_tag] = entry->d_un.d_ptr;
-  }
-  if (dynamic[DT_SYMTAB] < loaded->l_addr) return false;  // only glibc stores addresses there
-  const auto* symbols = std::bit_cast<const Elf64_Sym*>(dynamic[DT_SYMTAB]);
-  const auto* names = std::bit_cast<const char*>(dynamic[DT_STRTAB]);
-  bool found = false;
-  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
-    const auto* first = std::bit_cast<const Elf64_Rela*>(dynamic[table]);
-    for (const Elf64_Rela& import : std::span(first, dynamic[size] / sizeof(Elf64_Rela))) {
-      if (function != names + symbols[ELF64_R_SYM(import.r_info)].st_name) continue;
-      const uintptr_t slot = loaded->l_addr + import.r_offset;
-      void* page = std::bit_cast<void*>(slot - (slot % getpagesize()));
-      if (mprotect(page, 1, PROT_READ | PROT_WRITE) != 0) return false;
-      *std::bit_cast<void**>(slot) = replacement;
-      found = true;
-    }
-  }
-  return found;
+bool can_write_at_once(int fd) {
+  pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
+  return poll(&request, 1, 0) == 1 && request.revents == POLLOUT;
+}
+
+int process_id() { return getpid(); }
+
+uint64_t now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+bool start_thread(void* (*run)(void*)) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  const bool started = pthread_create(&thread, nullptr, run, nullptr) == 0;
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (started) pthread_detach(thread);
+  return started;
 }
 
 }  // namespace shmpool::os

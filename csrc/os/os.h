@@ -11,34 +11,43 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <utility>
 
 namespace shmpool::os {
 
 inline constexpr uint64_t kUnlimited = UINT64_MAX;
 
-// An owned, close-on-exec descriptor.
+inline constexpr uint64_t kHugePage = 2 << 20;
+
+// An owned, close-on-exec descriptor above 2, where no stray write to stderr can land. A program
+// may close it and reuse its number, so every use first checks that it is still the same file.
 class File {
  public:
   File() = default;
-  File(File&& other) noexcept : fd_(other.release()) {}
+  File(File&& other) noexcept : fd_(other.release()), identity_(other.identity_) {}
   File& operator=(File other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(identity_, other.identity_);
     return *this;
   }
   ~File();
 
+  // Takes `fd` over, and closes it if that fails.
+  static File adopt(int fd);
   static File in_memory(const char* name);
   static File unlinked_in(const std::string& directory);
   static File duplicate(int fd);
+  // Opens the file behind another process's descriptor, if it is a regular one.
+  static File of_process(int pid, int fd, bool writable);
 
   // The same file through a new open file description, whose locks are its own.
   [[nodiscard]] File reopen() const;
-  [[nodiscard]] int fd() const { return fd_; }
+  [[nodiscard]] int fd() const;
+  [[nodiscard]] int number() const { return fd_; }  // unchecked
   int release() { return std::exchange(fd_, -1); }
 
-  void read_start(std::span<std::byte> into) const;
+  // Returns false if the file ends too soon.
+  [[nodiscard]] bool read_at(uint64_t offset, std::span<std::byte> into) const;
   void reserve(uint64_t offset, uint64_t size) const;
   bool punch(uint64_t offset, uint64_t size) const;
 
@@ -47,18 +56,19 @@ class File {
   [[nodiscard]] bool byte_is_locked(uint64_t offset) const;
 
  private:
-  friend std::optional<std::string> read_text(const std::string& path);
-  explicit File(int fd) : fd_(fd) {}
+  [[nodiscard]] bool intact() const;
+
   int fd_ = -1;
+  std::pair<uint64_t, uint64_t> identity_;  // device and inode
 };
 
 enum class Sharing : uint8_t { kShared, kCopyOnWrite };
 
-// A shared mapping. It is inaccessible until exposed and is left out of
-// core dumps, so that neither mlockall nor a crash fills the sparse file behind it.
+// A shared mapping that starts on a multiple of `alignment`. It is inaccessible until exposed and
+// is left out of core dumps, so that neither mlockall nor a crash fills the sparse file behind it.
 class Mapping {
  public:
-  Mapping(const File& file, uint64_t size);
+  Mapping(const File& file, uint64_t size, uint64_t alignment);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
@@ -66,20 +76,27 @@ class Mapping {
   [[nodiscard]] std::byte* at(uint64_t offset) const { return start_ + offset; }
   void expose(uint64_t offset, uint64_t size) const;
   bool populate(uint64_t offset, uint64_t size) const;
+  // Drops this process's page table entries. The file keeps its contents.
+  bool unpopulate(uint64_t offset, uint64_t size) const;
+  // Backs the huge page at `offset` with one, which fills its holes. It must have a page already.
+  bool collapse(uint64_t offset) const;
   // Maps whole pages anew at the same address, in one step or not at all.
   [[nodiscard]] bool remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const;
 
  private:
+  std::span<std::byte> addresses_;
   std::byte* start_;
-  uint64_t size_;
 };
+
+inline constexpr std::chrono::milliseconds kLockWait(20);
+enum class Locked : uint8_t { kNo, kYes, kFromDeadOwner };
 
 // A mutex in shared memory that outlives the death of its owner.
 class RobustMutex {
  public:
   void init();
-  // Returns true if the last owner died holding it. Throws once `patience` has run out.
-  bool lock(std::chrono::seconds patience);
+  // Waits for one kLockWait at most: a wake-up is lost if the waiter it was meant for is killed.
+  Locked try_lock();
   void unlock() { pthread_mutex_unlock(&mutex_); }
 
  private:
@@ -93,7 +110,11 @@ uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
-// Makes a loaded library call `replacement` in place of a function that it imports.
-bool redirect(const std::string& library, std::string_view function, void* replacement);
+bool can_write_at_once(int fd);
+int process_id();
+// Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
+uint64_t now();
+// Starts a detached thread that takes no signals, so that they reach the program's own threads.
+bool start_thread(void* (*run)(void*));
 
 }  // namespace shmpool::os

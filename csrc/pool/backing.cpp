@@ -1,8 +1,27 @@
 #include "pool/backing.h"
 
 #include <algorithm>
+#include <ranges>
+#include <tuple>
 
 namespace shmpool {
+namespace {
+
+constexpr uint64_t kWordSpan = 64 * Slab::kUnit;
+
+// Visits the words of the slabs' bitmaps that `range` touches, each with the mask of its part.
+template <typename Visit>
+void for_each_word(std::span<Slab> slabs, Range range, Visit visit) {
+  const uint64_t last = round_up(range.end(), Slab::kUnit) / Slab::kUnit;
+  for (uint64_t unit = range.offset / Slab::kUnit; unit < last; unit = round_up(unit + 1, 64)) {
+    const uint64_t count = std::min(last - unit, 64 - (unit % 64));
+    const uint64_t offset = unit * Slab::kUnit;
+    visit(slabs[offset / kSlab].backed[offset % kSlab / kWordSpan],
+          ~uint64_t{0} >> (64 - count) << (unit % 64));
+  }
+}
+
+}  // namespace
 
 uint64_t Backing::total(const Pieces& pieces) {
   uint64_t size = 0;
@@ -10,60 +29,86 @@ uint64_t Backing::total(const Pieces& pieces) {
   return size;
 }
 
-uint64_t Backing::reserved() const {
-  uint64_t size = 0;
-  for (uint64_t slab = segment_.header().slabs; slab-- > 0;) size += segment_.slab(slab);
-  return size;
+bool Backing::covers(Range range) const {
+  const auto slabs = segment_.slabs();
+  if (range.end() > slabs.size() * kSlab) return false;
+  bool all = true;
+  for_each_word(slabs, range, [&](auto& word, uint64_t mask) { all &= (word & mask) == mask; });
+  return all;
 }
 
-bool Backing::covers(Range range) const { return missing(range).empty(); }
-
-Backing::Pieces Backing::missing(Range range) const {
+// The pages that `range` touches, of which only those that are, or are not, backed.
+Backing::Pieces Backing::runs(Range range, bool backed) const {
+  const auto slabs = segment_.slabs();
+  const uint64_t page = os::page_size();
+  const uint64_t end = round_up(range.end(), page);
   Pieces pieces;
-  for (uint64_t slab = range.offset / kSlab; slab * kSlab < range.end(); ++slab) {
-    const uint64_t start = backed_end(slab);
-    const uint64_t end = std::min(range.end(), (slab + 1) * kSlab);
-    if (start < end) pieces.push_back({.offset = start, .size = end - start});
+  for (uint64_t at = range.offset / page * page, step = 0; at < end; at += step) {
+    const uint64_t word =
+        at / kSlab < slabs.size() ? slabs[at / kSlab].backed[at % kSlab / kWordSpan].load() : 0;
+    const bool uniform = word == 0 || ~word == 0;
+    step = uniform ? std::min(end, round_up(at + 1, kWordSpan)) - at : page;
+    if (((word >> (at / Slab::kUnit % 64) & 1) != 0) != backed) continue;
+    if (pieces.empty() || pieces.back().end() != at || at % kSlab == 0)
+      pieces.push_back({.offset = at, .size = 0});
+    pieces.back().size += step;
   }
   return pieces;
 }
 
 Backing::Pieces Backing::lowest_unbacked(uint64_t size) const {
   Pieces pieces;
-  for (uint64_t slab = 0; size > 0; ++slab) {
-    if (slab * kSlab == segment_.layout().payload_size) segment_.layout().throw_too_small();
-    const uint64_t taken = std::min(size, kSlab - segment_.slab(slab));
-    if (taken > 0) pieces.push_back({.offset = backed_end(slab), .size = taken});
-    size -= taken;
+  for (uint64_t offset = 0; size > 0; offset += kSlab) {
+    if (offset == segment_.layout().payload_size) segment_.layout().throw_too_small();
+    for (Range piece : missing({.offset = offset, .size = kSlab})) {
+      piece.size = std::min(piece.size, size);
+      size -= piece.size;
+      if (piece.size > 0) pieces.push_back(piece);
+    }
   }
   return pieces;
 }
 
-Backing::Pieces Backing::highest_idle(std::span<const Range> free, uint64_t size) const {
+Backing::Pieces Backing::highest_idle(std::span<const Range> free, uint64_t size,
+                                      uint64_t since) const {
+  const auto slabs = segment_.slabs();
+  const uint64_t page = os::page_size();
   Pieces pieces;
-  for (auto position = free.size(); position-- > 0;) {
-    const Range gap = free[position];
-    uint64_t slab = std::min(round_up(gap.end(), kSlab) / kSlab, segment_.header().slabs.load());
-    while (size > 0 && slab-- > gap.offset / kSlab) {
-      const uint64_t start = std::max(gap.offset, slab * kSlab);
-      const uint64_t end = backed_end(slab);
-      if (end <= start || end > gap.end()) continue;
-      const uint64_t taken = std::min(size, end - start);
-      pieces.push_back({.offset = end - taken, .size = taken});
+  for (const Range& gap : std::views::reverse(free)) {
+    const uint64_t start = round_up(gap.offset, page);
+    const uint64_t end = std::min(gap.end() / page * page, slabs.size() * kSlab);
+    if (start >= end || size == 0) continue;
+    const Pieces found = runs({.offset = start, .size = end - start}, true);
+    for (const Range& run : std::views::reverse(found)) {
+      if (size == 0 || slabs[run.offset / kSlab].last_used > since) continue;
+      const uint64_t taken = std::min(size, run.size);
+      pieces.push_back({.offset = run.end() - taken, .size = taken});
       size -= taken;
     }
   }
   return pieces;
 }
 
+void Backing::note_use(Range range) const noexcept {
+  const auto slabs = segment_.exposed_slabs();
+  const uint64_t end = std::min(round_up(range.end(), kSlab) / kSlab, slabs.size());
+  const uint64_t now = os::now();
+  for (uint64_t slab = range.offset / kSlab; slab < end; ++slab)
+    slabs[slab].last_used.store(now, std::memory_order_relaxed);
+}
+
 void Backing::add(const Pieces& pieces) const {
   if (pieces.empty()) return;
   const uint64_t whole = total(pieces);
   headroom_.require(whole, whole);
-  std::atomic<uint64_t>& slabs = segment_.header().slabs;
-  slabs = std::max(slabs.load(), (pieces.back().offset / kSlab) + 1);
+  segment_.reserve_slabs(headroom_, (pieces.back().offset / kSlab) + 1);
+  std::ignore = segment_.slabs();
   try {
+    // After one refusal, the kernel is not made to search for a huge page again and again.
+    bool try_huge = true;
     for (const Range& piece : pieces) {
+      if (piece.size == kSlab && try_huge)
+        segment_.header().huge_pages = try_huge = make_huge(piece, whole);
       headroom_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size,
                         whole);
     }
@@ -71,32 +116,45 @@ void Backing::add(const Pieces& pieces) const {
     for (const Range& piece : pieces) punch(piece);
     throw;
   }
-  for (const Range& piece : pieces) publish(piece);
+  for (const Range& piece : pieces) {
+    note_use(piece);
+    mark(piece, true);
+  }
+}
+
+// Collapsing a slab that has one page fills the rest, which is cheaper than reserving it first.
+bool Backing::make_huge(Range slab, uint64_t whole) const {
+  const uint64_t start = segment_.layout().payload_at + slab.offset;
+  const uint64_t page = os::page_size();
+  // The margin that goes with `whole` covers the rest of the slab.
+  headroom_.reserve(segment_.file(), start + kSlab - page, page, whole);
+  return segment_.mapping().collapse(start);
 }
 
 void Backing::withdraw(const Pieces& pieces) const {
-  for (const Range& piece : pieces) segment_.slab(piece.offset / kSlab) = piece.offset % kSlab;
+  for (const Range& piece : pieces) mark(piece, false);
 }
 
 void Backing::discard(const Pieces& pieces) const {
   for (const Range& piece : pieces) {
-    if (!punch(piece)) publish(piece);
+    if (!punch(piece)) mark(piece, true);
   }
 }
 
 void Backing::recover() const {
-  const Range all{.offset = 0, .size = segment_.header().slabs * kSlab};
+  const Range all{.offset = 0, .size = segment_.slabs().size() * kSlab};
   for (const Range& piece : missing(all)) punch(piece);
+  segment_.header().reserved_bytes = total(runs(all, true));
 }
 
-void Backing::publish(Range piece) const {
-  segment_.slab(piece.offset / kSlab) = (piece.offset % kSlab) + piece.size;
+void Backing::mark(Range piece, bool backed) const {
+  for_each_word(segment_.exposed_slabs(), piece,
+                [&](auto& word, uint64_t mask) { word = backed ? word | mask : word & ~mask; });
+  segment_.header().reserved_bytes += backed ? piece.size : -piece.size;
 }
 
-// To the end of the slab, or a page that the piece only began would stay.
 bool Backing::punch(Range piece) const {
-  return segment_.file().punch(segment_.layout().payload_at + piece.offset,
-                               kSlab - (piece.offset % kSlab));
+  return segment_.file().punch(segment_.layout().payload_at + piece.offset, piece.size);
 }
 
 }  // namespace shmpool

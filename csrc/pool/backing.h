@@ -1,5 +1,5 @@
-// Which parts of the payload have memory behind them. The heap spans the whole payload; a block
-// is handed out only once its range is backed. A slab's entry rises after fallocate and falls
+// Which pages of the payload have memory behind them. The heap spans the whole payload; a block
+// is handed out only once its range is backed. A page's bit is set after fallocate and cleared
 // before the hole is punched, so at no instant does it promise a page that is not there.
 // Locking: changes need the growth lock, and withdraw() the table lock as well. Reads need none.
 #pragma once
@@ -15,21 +15,23 @@ namespace shmpool {
 
 class Backing {
  public:
-  // Ranges of the payload, each within one slab and starting where its backed part ends.
+  // Runs of whole pages, each within one slab.
   using Pieces = std::vector<Range>;
 
   Backing(const Segment& segment, const Headroom& headroom)
       : segment_(segment), headroom_(headroom) {}
 
   static uint64_t total(const Pieces& pieces);
-  [[nodiscard]] uint64_t reserved() const;
+  [[nodiscard]] uint64_t reserved() const { return segment_.header().reserved_bytes; }
   [[nodiscard]] bool covers(Range range) const;
   // What `range` lacks.
-  [[nodiscard]] Pieces missing(Range range) const;
+  [[nodiscard]] Pieces missing(Range range) const { return runs(range, false); }
   // The lowest `size` bytes that are not backed.
   [[nodiscard]] Pieces lowest_unbacked(uint64_t size) const;
-  // The highest backed bytes within `free`, up to `size` of them.
-  [[nodiscard]] Pieces highest_idle(std::span<const Range> free, uint64_t size) const;
+  // The highest backed pages within `free`, up to `size` bytes, in slabs not used after `since`.
+  [[nodiscard]] Pieces highest_idle(std::span<const Range> free, uint64_t size,
+                                    uint64_t since) const;
+  void note_use(Range range) const noexcept;
 
   // Backs all of the pieces, or throws and keeps none.
   void add(const Pieces& pieces) const;
@@ -40,10 +42,9 @@ class Backing {
   void recover() const;
 
  private:
-  [[nodiscard]] uint64_t backed_end(uint64_t slab) const {
-    return (slab * kSlab) + segment_.slab(slab);
-  }
-  void publish(Range piece) const;
+  [[nodiscard]] Pieces runs(Range range, bool backed) const;
+  [[nodiscard]] bool make_huge(Range slab, uint64_t whole) const;
+  void mark(Range piece, bool backed) const;
   bool punch(Range piece) const;
 
   const Segment& segment_;

@@ -1,10 +1,10 @@
-// How a process gets a row, passes its holds to a forked child, and is found dead. Liveness is a
-// file lock and not a pid, since pids are reused.
-// Locking: as in pool.h.
+// How a process gets a slot, and passes its holds to a forked child. Liveness is a file lock and
+// not a pid, since pids are reused.
+// Locking: as in pool.h. The fork handlers take holds_mutex() before the table lock, which is safe
+// because no other thread of this process is past the gate.
 #include <chrono>
-#include <set>
+#include <map>
 #include <stdexcept>
-#include <thread>
 #include <utility>
 
 #include "os/errors.h"
@@ -15,8 +15,8 @@ namespace shmpool {
 namespace {
 
 // Guarded by the fork gate. Never destroyed, because a Block can outlive static objects.
-std::set<Pool*>& joined_pools() {
-  static auto* const pools = new std::set<Pool*>;
+std::map<Pool*, std::weak_ptr<Pool>>& joined_pools() {
+  static auto* const pools = new std::map<Pool*, std::weak_ptr<Pool>>;
   return *pools;
 }
 
@@ -30,90 +30,129 @@ std::mutex& fork_gate() {
 void Pool::join() {
   const auto before_fork = [] {
     fork_gate().lock();
-    for (Pool* pool : joined_pools()) {
-      pool->private_pages_.before_fork();
-      pool->seat_child();
-    }
+    holds_mutex().lock();
+    for (const auto& [pool, reference] : joined_pools()) pool->prepare_child();
   };
   const auto in_parent = [] {
-    for (Pool* pool : joined_pools()) pool->child_seat_ = {};
+    for (const auto& [pool, reference] : joined_pools()) pool->child_slot_ = {};
+    holds_mutex().unlock();
     fork_gate().unlock();
   };
   const auto in_child = [] {
-    for (Pool* pool : joined_pools()) {
-      pool->private_pages_.in_child();
-      pool->seat_ = std::exchange(pool->child_seat_, {});
-      pool->segment_.forget_warmth();
-    }
+    for (const auto& [pool, reference] : joined_pools()) pool->become_child();
+    holds_mutex().unlock();
     fork_gate().unlock();
   };
   [[maybe_unused]] static const bool registered =
       (os::on_fork(before_fork, in_parent, in_child), true);
 
-  const Turn turn(*this);
-  seat_ = take_seat();
-  joined_pools().insert(this);
+  const LockGuard lock(*this);
+  slot();
+  joined_pools().emplace(this, weak_from_this());
 }
 
 Pool::~Pool() {
   const std::scoped_lock gate(fork_gate());
   joined_pools().erase(this);
+  // Inside the gate, or a child forked in between would keep this slot alive.
+  slot_ = {};
 }
 
-// A process that closed its lifeline is taken for dead, and must keep off the row's next owner.
-bool Pool::seated() const {
-  return seat_.ticket != 0 && header().ledger.tickets[seat_.row] == seat_.ticket;
+std::vector<std::shared_ptr<Pool>> Pool::all() {
+  std::vector<std::shared_ptr<Pool>> pools;
+  const std::scoped_lock gate(fork_gate());
+  pools.reserve(joined_pools().size());
+  for (const auto& [pool, reference] : joined_pools()) {
+    if (auto alive = reference.lock()) pools.push_back(std::move(alive));
+  }
+  return pools;
 }
 
-Row Pool::row() const {
-  if (seated()) return seat_.row;
-  if (seat_.refusal) std::rethrow_exception(seat_.refusal);
-  throw std::runtime_error(
-      "this process closed shmpool's file descriptors, so the pool took its blocks back;"
-      " clone the batches it needs before closing them");
+std::shared_ptr<Pool> Pool::find(uint64_t id) {
+  for (const auto& pool : all()) {
+    if (pool->id() == id) return pool;
+  }
+  return nullptr;
 }
 
-Pool::Seat Pool::take_seat() {
-  reap();
-  for (Row row = 0; row < kMaxProcesses; ++row) {
-    // One who died while taking this row lets go of the table lock before the lock on its byte.
-    if (header().ledger.tickets[row] != 0 || segment_.file().byte_is_locked(row)) continue;
-    Seat seat;
-    seat.lifeline = segment_.file().reopen();
-    seat.lifeline.lock_byte(row);
-    seat.row = row;
-    seat.ticket = ledger_.occupy(row);
-    return seat;
+// A process that lost its file lock is taken for dead, and must keep off the slot's next owner.
+bool Pool::has_slot() const { return slot_.owner.serial != 0 && ledger_.lives(slot_.owner); }
+
+// Needs the table lock. A child that got no slot at its fork takes one when it first needs it.
+Slot Pool::slot() {
+  if (slot_.owner.serial == 0) {
+    ProcessSlot taken = take_slot();
+    const std::scoped_lock lock(holds_mutex());
+    for (const BlockId id : holds_.all()) ledger_.hold(taken.owner.id, id);
+    slot_ = std::move(taken);
+    header().members[slot_.owner.id].pid = os::process_id();
+  }
+  if (!has_slot()) {
+    throw std::runtime_error(
+        "this process closed shmpool's file descriptors, so the pool took its blocks back;"
+        " clone the tensors it needs before closing them");
+  }
+  return slot_.owner.id;
+}
+
+Owner Pool::this_process() {
+  const LockGuard lock(*this);
+  return ledger_.process(slot());
+}
+
+bool Pool::process_lives(const Owner& process) const {
+  return ledger_.lives(process) && file().byte_is_locked(process.id);
+}
+
+Pool::ProcessSlot Pool::reserve_slot() {
+  const LockGuard lock(*this);
+  ProcessSlot taken = take_slot();
+  taken.anchor.reset();
+  return taken;
+}
+
+Pool::ProcessSlot Pool::take_slot() {
+  reap_here();
+  for (Slot slot = 0; slot < kMaxProcesses; ++slot) {
+    // One who died while taking this slot lets go of the table lock before the lock on its byte.
+    if (header().ledger.serials[slot] != 0 || file().byte_is_locked(slot)) continue;
+    ProcessSlot taken;
+    taken.lock = file().reopen();
+    taken.anchor = std::make_unique<os::Mapping>(taken.lock, os::page_size(), os::page_size());
+    taken.lock.lock_byte(slot);
+    Member& member = header().members[slot];
+    member.pid = 0;
+    member.worker_id = -1;
+    member.activity = member.answer = 0;
+    ledger_.occupy(slot);
+    taken.owner = ledger_.process(slot);
+    return taken;
   }
   throw Shortage("processes", kMaxProcesses);
 }
 
-void Pool::reap() {
-  const Ledger::State& state = header().ledger;
-  for (Row row = 0; row < state.rows; ++row) {
-    if (state.tickets[row] != 0 && !segment_.file().byte_is_locked(row)) ledger_.vacate(row);
+// A fork handler cannot fail the fork, and must not wait for long. A child that gets no slot
+// shares the parent's file lock instead, and the parent never lets go of what the child inherits.
+void Pool::prepare_child() noexcept {
+  holds_.before_fork();
+  if (!has_slot()) return;
+  try {
+    const TableLock lock(*this, std::chrono::seconds(2), [] {});
+    child_slot_ = take_slot();
+    ledger_.copy_holds(slot_.owner.id, child_slot_.owner.id);
+  } catch (...) {
+    holds_.keep_all();
   }
-  ledger_.sweep();
 }
 
-// A fork handler cannot fail the fork. A child that gets no row still reads what it inherits, so
-// those blocks are kept for good; and without the lock there is no safe way on but to try again.
-void Pool::seat_child() noexcept {
-  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
-    try {
-      const TableLock lock(*this);
-      try {
-        child_seat_ = take_seat();
-      } catch (...) {
-        child_seat_.refusal = std::current_exception();
-      }
-      const Row heir = child_seat_.refusal ? kForeverRow : child_seat_.row;
-      if (seated()) ledger_.copy_holds(seat_.row, heir);
-      return;
-    } catch (...) {
-      continue;
-    }
+void Pool::become_child() noexcept {
+  holds_.in_child();
+  if (child_slot_.owner.serial == 0) {
+    slot_.owner = {};
+    return;
   }
+  slot_ = std::exchange(child_slot_, {});
+  header().members[slot_.owner.id].pid = os::process_id();
 }
 
 }  // namespace shmpool

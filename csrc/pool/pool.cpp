@@ -1,174 +1,206 @@
+// Blocks, and the memory behind them.
+// Locking: as in pool.h.
 #include "pool/pool.h"
 
 #include <algorithm>
 #include <stdexcept>
+#include <string_view>
 
 #include "os/errors.h"
 #include "pool/locks.h"
 
 namespace shmpool {
+namespace {
 
-Block::~Block() {
-  if (!pool_) return;
-  if (private_) {
-    const std::scoped_lock gate(fork_gate());
-    // Pages that this process no longer shares must not be reused while it lives.
-    if (!pool_->private_pages_.remove(bytes_)) return;
-  }
-  if (pool_->seated()) pool_->ledger_.release(pool_->seat_.row, id_);
+constexpr uint64_t kMillisecond = 1'000'000;
+
+uint64_t in_pages(uint64_t size) {
+  return size == os::kUnlimited ? size : round_up(size, os::page_size());
 }
 
-void Block::make_private() {
-  const std::scoped_lock gate(fork_gate());
-  pool_->private_pages_.add(bytes_);
-  private_ = true;
-  unsent_ = false;
-}
+uint64_t less(uint64_t amount, uint64_t taken) { return amount - std::min(amount, taken); }
+
+}  // namespace
 
 std::shared_ptr<Pool> Pool::create(const Headroom& headroom, Sizes sizes,
-                                   const std::optional<std::string>& directory) {
-  std::shared_ptr<Pool> pool(
-      new Pool(headroom, headroom, directory, sizes.max_size.value_or(sizes.size)));
+                                   const PoolOptions& options) {
+  std::shared_ptr<Pool> pool(new Pool(headroom, headroom, options.purpose, options.directory,
+                                      sizes.max_size.value_or(sizes.size)));
+  pool->header().idle_time = static_cast<uint64_t>(options.idle_seconds * 1e9);
   pool->join();
+  pool->header().creator = pool->this_process();
   pool->resize(sizes);
   return pool;
 }
 
-std::shared_ptr<Pool> Pool::attach(const Headroom& headroom, int fd) {
-  std::shared_ptr<Pool> pool(new Pool(headroom, fd));
+std::shared_ptr<Pool> Pool::attach(const Headroom& headroom, os::File file) {
+  std::shared_ptr<Pool> pool(new Pool(headroom, std::move(file)));
   pool->join();
   return pool;
 }
 
-Block Pool::adopt(BlockId id, bool unsent) {
-  const Range range = ledger_.range(id);
-  std::byte* start = segment_.mapping().at(segment_.layout().payload_at + range.offset);
-  return {shared_from_this(), id, {start, range.size}, unsent};
+Block Pool::hold(BlockId id) { return {shared_from_this(), id, ledger_.range(id)}; }
+
+void Pool::add_chunk() {
+  segment_.reserve_chunk(headroom_);
+  ledger_.add_chunk();
 }
 
-Block Pool::allocate(uint64_t size) {
-  if (size == 0) throw std::invalid_argument("a block cannot be empty");
-  std::optional<Turn> turn(std::in_place, *this);
-  const Row holder = row();
-  ledger_.sweep();
-  auto offset = ledger_.heap().find(size);
-  if (!offset || ledger_.full() || !backing_.covers({.offset = *offset, .size = size})) {
-    reap();
-    offset = ledger_.heap().find(size);
+Block Pool::allocate(uint64_t size, Runner slow) try {
+  return take(size, os::kUnlimited, slow).value();  // NOLINT(bugprone-unchecked-optional-access)
+} catch (Shortage& shortage) {
+  shortage.request = size;
+  throw;
+}
+
+std::optional<Block> Pool::allocate_ahead(uint64_t size, uint64_t spare, Runner slow) try {
+  if (const uint64_t now = os::now(); now - ceiling_time_ > 100 * kMillisecond) {
+    const uint64_t reserved = backing_.reserved();
+    const uint64_t more = headroom_.spare(std::max(size, spare / 2));
+    ceiling_ = reserved + std::min(more, less(segment_.layout().payload_size, reserved));
+    ceiling_time_ = now;
   }
+  const uint64_t most = std::min(header().max_size.load(), std::max<uint64_t>(ceiling_, backing_.reserved()));
+  return take(size, less(most, spare), slow);
+} catch (const Shortage&) {
+  return {};
+}
+
+// Returns nothing if more than `most_used` bytes would then be in use.
+std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) {
+  if (size == 0) throw std::invalid_argument("a block cannot be empty");
+  if (size > header().max_size) throw Shortage("max_size", header().max_size);
+  const auto too_full = [&] { return size > less(most_used, header().ledger.used_bytes); };
+  const auto find = [&] {
+    return size <= segment_.layout().payload_size ? ledger_.heap().find(size) : std::nullopt;
+  };
+  std::optional<LockGuard> lock(std::in_place, *this);
+  const Slot holder = slot();
+  ledger_.sweep();
+  auto offset = find();
+  if (!offset || too_full() || ledger_.full() ||
+      !backing_.covers({.offset = *offset, .size = size})) {
+    lock.reset();
+    reap();
+    lock.emplace(*this);
+    offset = find();
+  }
+  if (too_full()) return {};
   if (!offset) {
-    // Name the limit that the user can act on, if that one refuses too.
-    if (size > header().max_size) throw Shortage("max_size", header().max_size);
-    headroom_.require(size, size);
+    headroom_.require(size, size);  // name the limit that the user can act on, if it refuses too
     segment_.layout().throw_too_small();
   }
-  if (ledger_.full()) {
-    segment_.reserve_chunk(headroom_);
-    ledger_.add_chunk();
-  }
-  Block block = adopt(ledger_.allocate(holder, size), true);
+  if (ledger_.full()) add_chunk();
+  Block block = hold(ledger_.allocate(holder, size));
   const Range range{.offset = *offset, .size = size};
   if (!backing_.covers(range)) {
     // The range is already ours, so the others can go on while it gets its memory.
-    turn.reset();
-    grow(range);
-    turn.emplace(*this);
+    lock.reset();
+    slow([&] { grow(range); });
+    lock.emplace(*this);
   }
-  segment_.expose();  // another process may have backed the range since this turn began
   count_allocation();
-  const Range cold = segment_.take_cold(range);
-  turn.reset();
-  segment_.warm_up(cold);
+  lock.reset();
+  backing_.note_use(range);
+  std::unique_lock holds(holds_mutex());
+  const Range unmapped = holds_.take_unmapped(range);
+  holds.unlock();
+  if (unmapped.size > 0)
+    segment_.mapping().populate(segment_.layout().payload_at + unmapped.offset, unmapped.size);
   return block;
 }
 
 void Pool::count_allocation() {
   Header& shared = header();
   ++shared.allocations;
-  if (shared.ledger.used_bytes > shared.peak_used_bytes) {
-    // used_bytes includes requests that are waiting to grow, and those may yet be refused.
-    const uint64_t used = std::min(shared.ledger.used_bytes, backing_.reserved());
-    shared.peak_used_bytes = std::max(shared.peak_used_bytes.load(), used);
-  }
+  // used_bytes includes requests that are waiting to grow, and those may yet be refused.
+  const uint64_t used = std::min(shared.ledger.used_bytes, backing_.reserved());
+  if (used > shared.peak_used_bytes) shared.peak_used_bytes = used;
 }
 
 void Pool::grow(Range range) {
+  try {
+    back(range, false);
+  } catch (const Shortage& shortage) {
+    if (shortage.what() == std::string_view("max_size")) throw;
+    for (const auto& pool : all()) pool->trim();
+    back(range, true);
+  }
+}
+
+// A large request may fit in no backed gap. If growing would then pass a limit, or `size` plus
+// 1.5 times the peak, the pool first returns the gaps' memory to the system.
+void Pool::back(Range range, bool with_own_gaps) {
   const GrowthLock lock(*this);
-  uint64_t needed = Backing::total(backing_.missing(range));
+  const uint64_t needed = Backing::total(backing_.missing(range));
   if (needed == 0) return;
-  const uint64_t max_size = header().max_size;
-  // Gaps too small for this block pay for it, past `size` plus 1.5 times the peak and past
-  // max_size. One of them may be in the block's first slab, and its last is rounded up.
-  const uint64_t allowance = header().peak_used_bytes / 2 * 3;
-  shrink(header().size + allowance - std::min(allowance, needed + (2 * kSlab)), false);
-  if (needed <= max_size) shrink(max_size - needed, true);
-  needed = Backing::total(backing_.missing(range));
-  const uint64_t room = max_size - std::min(max_size, backing_.reserved());
-  if (needed > room) throw Shortage("max_size", max_size, room);
-  range.size += std::min(round_up(range.end(), kSlab) - range.end(), room - needed);
+  const uint64_t max_size = in_pages(header().max_size);
+  shrink(in_pages(header().size + less(header().peak_used_bytes / 2 * 3, needed + kSlab)), false);
+  const uint64_t most = with_own_gaps ? std::min(max_size, backing_.reserved()) : max_size;
+  if (needed <= most) shrink(most - needed, true);
+  const uint64_t room = less(max_size, backing_.reserved());
+  if (needed > room) throw Shortage("max_size", header().max_size, room);
+  // On to the end of the slab, which spares the next requests a visit.
+  const uint64_t end = in_pages(range.end());
+  range.size = end - range.offset + std::min(round_up(end, kSlab) - end, room - needed);
   backing_.add(backing_.missing(range));
 }
 
-// Needs the growth lock.
-void Pool::shrink(uint64_t target, bool all_or_nothing) {
-  const uint64_t reserved = backing_.reserved();
-  if (reserved <= target) return;
+// Needs the growth lock. `target` is a number of whole pages.
+void Pool::shrink(uint64_t target, bool all_or_nothing, uint64_t idle_since) {
+  const uint64_t excess = less(backing_.reserved(), target);
+  if (excess == 0) return;
+  reap();
   Backing::Pieces idle;
   {
-    const Turn turn(*this);
-    reap();
-    idle = backing_.highest_idle(ledger_.heap().free_ranges(), reserved - target);
-    if (all_or_nothing && Backing::total(idle) < reserved - target) return;
+    const LockGuard lock(*this);
+    idle = backing_.highest_idle(ledger_.heap().free_ranges(), excess, idle_since);
+    if (all_or_nothing && Backing::total(idle) < excess) return;
     backing_.withdraw(idle);
   }
   backing_.discard(idle);
 }
 
-bool Pool::can_send(const Block& block) const { return block.unsent_ && block.pool_.get() == this; }
-
-Handle Pool::send(std::span<Block* const> blocks) {
-  std::vector<BlockId> ids;
-  ids.reserve(blocks.size());
-  for (Block* block : blocks) {
-    invariant(can_send(*block), "a block is sent once, through its own pool");
-    block->unsent_ = false;
-    ids.push_back(block->id_);
-  }
-  const Turn turn(*this);
-  return {.pool_id = segment_.layout().pool_id, .parcel = ledger_.send(row(), ids)};
-}
-
-std::vector<Block> Pool::receive(Handle handle) {
-  if (handle.pool_id != segment_.layout().pool_id) throw StaleHandle();
-  std::vector<Block> blocks;
-  const Turn turn(*this);
-  for (const BlockId id : ledger_.receive(row(), handle.parcel)) blocks.push_back(adopt(id, false));
-  return blocks;
-}
-
 void Pool::resize(Sizes sizes) {
   const GrowthLock lock(*this);
-  const uint64_t reserved = backing_.reserved();
+  if (sizes.is_default) sizes.size = std::min(sizes.size, segment_.layout().payload_size);
   const uint64_t max_size = sizes.max_size.value_or(os::kUnlimited);
-  if (sizes.size > reserved) {
-    headroom_.require(sizes.size - reserved, sizes.size - reserved);
-    backing_.add(backing_.lowest_unbacked(sizes.size - reserved));
+  if (const uint64_t lacking = less(in_pages(sizes.size), backing_.reserved()); lacking > 0) {
+    headroom_.require(lacking, lacking);
+    backing_.add(backing_.lowest_unbacked(lacking));
   }
-  shrink(sizes.size < header().size ? sizes.size : max_size, false);
+  shrink(in_pages(sizes.size < header().size ? sizes.size : max_size), false);
   header().size = sizes.size;
   header().max_size = max_size;
 }
 
 void Pool::trim() {
   const GrowthLock lock(*this);
-  shrink(header().size, false);
+  shrink(in_pages(header().size), false);
+}
+
+void Pool::tend() {
+  // Blocks that a running loader frees and takes again within this time are not idle.
+  constexpr uint64_t kMoment = 500 * kMillisecond;
+  const uint64_t now = os::now();
+  // Every member comes by, and one look for all of them is enough.
+  if (backing_.reserved() <= in_pages(header().size) || now < header().last_tended + (kMoment / 2))
+    return;
+  header().last_tended = now;
+  const uint64_t idle_time = headroom_.is_short() ? kMoment : header().idle_time;
+  const GrowthLock lock(*this, os::kLockWait);
+  shrink(in_pages(header().size), false, less(now, idle_time));
 }
 
 Stats Pool::stats() {
-  const Turn turn(*this);
   reap();
+  const LockGuard lock(*this);
   const Header& shared = header();
-  const uint64_t reserved = backing_.reserved();
+  uint64_t reserved = backing_.reserved();
+  // Memory comes in pages, but a size that was asked for is reported as it was given.
+  for (const uint64_t setting : {shared.size.load(), shared.max_size.load()}) {
+    if (reserved == in_pages(setting)) reserved = setting;
+  }
   return {.reserved_bytes = reserved,
           .used_bytes = std::min(shared.ledger.used_bytes, reserved),
           .peak_used_bytes = shared.peak_used_bytes,
@@ -177,13 +209,13 @@ Stats Pool::stats() {
 }
 
 uint64_t Pool::received_bytes() {
-  const Turn turn(*this);
   reap();
+  const LockGuard lock(*this);
   return ledger_.received_bytes();
 }
 
 void Pool::check_invariants() {
-  const Turn turn(*this);
+  const LockGuard lock(*this);
   ledger_.check_invariants();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <tuple>
 
 #include "os/errors.h"
 
@@ -14,71 +15,105 @@ constexpr uint64_t extent_bytes(uint64_t chunks) {
   return Heap::extents_for(chunks * kChunkBlocks) * sizeof(Heap::Extent);
 }
 
-constexpr uint64_t header_bytes(uint64_t payload_size) {
-  return sizeof(Header) + (payload_size / kSlab * sizeof(uint32_t));
-}
-
-Layout read_layout(const os::File& file) {
-  Layout layout{};
-  file.read_start(std::as_writable_bytes(std::span(&layout, 1)));
-  return layout;
+os::File new_file(Purpose purpose, const std::optional<std::string>& directory) {
+  if (directory) return os::File::unlinked_in(*directory);
+  return os::File::in_memory(purpose == Purpose::kBatches ? "shmpool" : "shmpool-sharing");
 }
 
 }  // namespace
 
-Layout Layout::plan(const Headroom& headroom, uint64_t wanted) {
+Layout Layout::plan(const Headroom& headroom, Purpose purpose, uint64_t wanted) {
   // Twice the machine's memory leaves room for gaps. Under `ulimit -v` the model needs address
-  // space too, so take a quarter of what is left, or up to half if the user asked for that much.
+  // space too, so take a part of what is left: up to half, if the user asked for that much.
   const uint64_t ample = std::max(2 * headroom.host().limit, uint64_t{16} << 30);
   const uint64_t left = os::address_space_left();
-  const uint64_t mappable = std::clamp(wanted + (wanted / 4), left / 4, left / 2);
+  const uint64_t least = left / (purpose == Purpose::kBatches ? 4 : 8);
+  const uint64_t mappable = std::clamp(wanted + (wanted / 4), least, left / 2);
   const uint64_t total = std::min({ample, mappable, os::file_size_limit()}) / kSlab * kSlab;
+  const uint64_t page = os::page_size();
 
   Layout layout{};
+  layout.magic = kMagic;
+  layout.version = kVersion;
   layout.pool_id = os::random_id();
-  layout.bound_by_file_size = os::file_size_limit() < std::min(ample, mappable);
+  layout.purpose = purpose;
+  layout.bound_by_file_size = os::file_size_limit() < std::min(ample, mappable) ? 1 : 0;
   layout.max_chunks =
-      std::clamp<uint64_t>(total / 16 / (chunk_bytes(1) + extent_bytes(1)), 1, kMaxChunks);
-  layout.chunks_at = round_up(header_bytes(total), kSlab);
-  layout.extents_at = round_up(layout.chunks_at + chunk_bytes(layout.max_chunks), kSlab);
-  layout.payload_at = round_up(layout.extents_at + extent_bytes(layout.max_chunks), kSlab);
+      std::clamp<uint64_t>(total / 12 / (chunk_bytes(1) + extent_bytes(1)), 1, kMaxChunks);
+  layout.slabs_at = round_up(sizeof(Header), page);
+  layout.chunks_at = round_up(layout.slabs_at + (total / kSlab * sizeof(Slab)), page);
+  layout.extents_at = round_up(layout.chunks_at + chunk_bytes(layout.max_chunks), page);
+  layout.payload_at = round_up(layout.extents_at + extent_bytes(layout.max_chunks) + page, kSlab);
   if (total <= layout.payload_at) layout.throw_too_small();
   layout.payload_size = total - layout.payload_at;
   return layout;
 }
 
-void Layout::throw_too_small() const {
-  throw Shortage(bound_by_file_size ? "file_size" : "address_space", payload_size);
+Layout Layout::read(const os::File& file) {
+  Layout layout{};
+  if (!file.read_at(0, std::as_writable_bytes(std::span(&layout, 1))) || layout.magic != kMagic)
+    throw ForeignFile("the file is not a pool");
+  if (layout.version != kVersion) {
+    throw ForeignFile("the pool has layout version " + std::to_string(layout.version) +
+                      ", and this release of shmpool uses version " + std::to_string(kVersion) +
+                      ". Run the same release of torch-shmpool in every process");
+  }
+  return layout;
 }
 
-Segment::Segment(const Headroom& headroom, const std::optional<std::string>& directory,
-                 uint64_t wanted)
-    : file_(directory ? os::File::unlinked_in(*directory) : os::File::in_memory("shmpool")),
-      layout_(Layout::plan(headroom, wanted)),
-      mapping_(file_, layout_.payload_at + layout_.payload_size) {
-  const uint64_t size = header_bytes(layout_.payload_size);
-  headroom.reserve(file_, 0, size, size);
-  mapping_.expose(0, size);
+void Layout::throw_too_small() const {
+  if (bound_by_file_size != 0) throw Shortage("file_size", os::file_size_limit());
+  throw Shortage("address_space", payload_size);
+}
+
+Segment::Segment(const Headroom& headroom, Purpose purpose,
+                 const std::optional<std::string>& directory, uint64_t wanted)
+    : file_(new_file(purpose, directory)),
+      layout_(Layout::plan(headroom, purpose, wanted)),
+      mapping_(file_, layout_.payload_at + layout_.payload_size, kSlab) {
+  headroom.reserve(file_, 0, sizeof(Header), sizeof(Header));
+  mapping_.expose(0, sizeof(Header));
   Header& header = *new (mapping_.at(0)) Header{};
   header.layout = layout_;
   header.table_lock.init();
   header.growth_lock.init();
+  header.ledger.pool_id = layout_.pool_id;
   header.ledger.heap_size = layout_.payload_size;
+  header.ledger.page_size = os::page_size();
   reserve_chunk(headroom);
   ledger().add_chunk();
   ledger().rebuild();
 }
 
-Segment::Segment(int fd)
-    : file_(os::File::duplicate(fd)),
-      layout_(read_layout(file_)),
-      mapping_(file_, layout_.payload_at + layout_.payload_size) {
-  mapping_.expose(0, header_bytes(layout_.payload_size));
+Segment::Segment(os::File file)
+    : file_(std::move(file)),
+      layout_(Layout::read(file_)),
+      mapping_(file_, layout_.payload_at + layout_.payload_size, kSlab) {
+  mapping_.expose(0, sizeof(Header));
 }
 
 Ledger Segment::ledger() const {
   return {header().ledger, at<Ledger::Chunk>(layout_.chunks_at),
           at<Heap::Extent>(layout_.extents_at)};
+}
+
+std::span<Slab> Segment::slabs() const {
+  const uint64_t count = header().slabs;
+  if (uint64_t exposed = exposed_slabs_; count > exposed) {
+    mapping_.expose(layout_.slabs_at, count * sizeof(Slab));
+    mapping_.expose(layout_.payload_at, count * kSlab);
+    while (exposed < count && !exposed_slabs_.compare_exchange_weak(exposed, count)) {
+    }
+  }
+  return {at<Slab>(layout_.slabs_at), count};
+}
+
+void Segment::reserve_slabs(const Headroom& headroom, uint64_t count) const {
+  const uint64_t before = header().slabs;
+  if (count <= before) return;
+  const uint64_t size = (count - before) * sizeof(Slab);
+  headroom.reserve(file_, layout_.slabs_at + (before * sizeof(Slab)), size, size);
+  header().slabs = count;
 }
 
 void Segment::reserve_chunk(const Headroom& headroom) {
@@ -92,26 +127,7 @@ void Segment::reserve_chunk(const Headroom& headroom) {
 
 void Segment::expose() {
   expose_chunks(header().ledger.chunks);
-  if (const uint64_t slabs = header().slabs; slabs > exposed_slabs_) {
-    mapping_.expose(layout_.payload_at, slabs * kSlab);
-    exposed_slabs_ = slabs;
-  }
-}
-
-Range Segment::take_cold(Range range) {
-  // Only whole stretches: touching past the block could fill a page that is not reserved.
-  constexpr uint64_t kStretch = 256 << 10;
-  uint64_t first = round_up(range.offset, kStretch) / kStretch;
-  const uint64_t last = range.end() / kStretch;
-  if (last > warm_.size()) warm_.resize(last);
-  while (first < last && warm_[first]) ++first;
-  if (first >= last) return {};
-  for (uint64_t stretch = first; stretch < last; ++stretch) warm_[stretch] = true;
-  return {.offset = first * kStretch, .size = (last - first) * kStretch};
-}
-
-void Segment::warm_up(Range cold) const {
-  if (cold.size > 0) mapping_.populate(layout_.payload_at + cold.offset, cold.size);
+  std::ignore = slabs();
 }
 
 void Segment::expose_chunks(uint32_t chunks) {

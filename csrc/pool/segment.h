@@ -1,17 +1,17 @@
 // The pool's sparse file and this process's mapping of it:
 //
-//   header, slab table | ledger chunks | heap extents | payload
+//   header | slab table | ledger chunks | heap extents | payload
 //
 // No page is touched before fallocate has reserved it. The tables lie apart from the payload,
 // behind inaccessible pages, where a stray tensor write does not reach them.
-// Locking: expose(), reserve_chunk() and take_cold() need the table lock.
+// Locking: reserve_chunk() needs the table lock, and reserve_slabs() the growth lock.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "ledger/ledger.h"
 #include "limits/headroom.h"
@@ -19,59 +19,89 @@
 
 namespace shmpool {
 
-// The payload is reserved and given back in slabs.
-inline constexpr uint64_t kSlab = 2 << 20;
+// The payload grows by slabs, each of which can be one huge page.
+inline constexpr uint64_t kSlab = os::kHugePage;
 
-// Fixed when the pool is created.
+enum class Purpose : uint8_t { kBatches, kSharing };
+
+// The start of the file. It is fixed when the pool is created.
 struct Layout {
+  static constexpr uint64_t kMagic = 0x006c6f6f706d6873;  // "shmpool"
+  static constexpr uint64_t kVersion = 1;                 // rises with any change to the tables
+
+  uint64_t magic, version;
   uint64_t pool_id;
-  uint64_t chunks_at, extents_at, payload_at;
+  uint64_t slabs_at, chunks_at, extents_at, payload_at;
   uint64_t payload_size;
   uint32_t max_chunks;
-  bool bound_by_file_size;  // rather than by address space
+  Purpose purpose;
+  uint8_t bound_by_file_size;  // rather than by address space
 
   // The largest layout that the process's limits allow. `wanted` is the user's own figure.
-  static Layout plan(const Headroom& headroom, uint64_t wanted);
+  static Layout plan(const Headroom& headroom, Purpose purpose, uint64_t wanted);
+  // Throws ForeignFile unless the file is a pool that this release can use.
+  static Layout read(const os::File& file);
   [[noreturn]] void throw_too_small() const;
+};
+
+// What a process shows of itself to its trainer and to `shmpool status`. No hold depends on it.
+struct Member {
+  std::atomic<int32_t> pid;
+  std::atomic<int32_t> worker_id;  // -1 if it is not a worker
+  std::atomic<uint64_t> activity;  // a number that Python gives meaning to
+  std::atomic<uint64_t> since;     // on os::now()'s clock
+  std::atomic<int64_t> batch;
+  std::atomic<uint64_t> answer;  // the trainer's reply to a worker that waits for room
 };
 
 struct Header {
   Layout layout;
   os::RobustMutex table_lock, growth_lock;
   std::atomic<bool> needs_rebuild;
+  std::atomic<bool> has_foreign_owners;  // a message once belonged to another pool's channel
+  std::atomic<bool> huge_pages;          // the kernel gave one when it was last asked
   std::atomic<uint64_t> size, max_size;
   std::atomic<uint64_t> slabs;  // no slab from here on was ever reserved
-  std::atomic<uint64_t> peak_used_bytes;
+  std::atomic<uint64_t> reserved_bytes, peak_used_bytes;
+  std::atomic<uint64_t> last_tended;
+  uint64_t idle_time;  // nanoseconds after which unused memory above `size` goes back
   uint64_t allocations;
+  Owner creator;
   Ledger::State ledger;
+  std::array<Member, kMaxProcesses> members;
+};
+
+struct Slab {
+  static constexpr uint64_t kUnit = 4096;  // divides every page size
+
+  std::array<std::atomic<uint64_t>, kSlab / kUnit / 64> backed;  // a bit for each unit
+  std::atomic<uint64_t> last_used;
 };
 
 class Segment {
  public:
-  Segment(const Headroom& headroom, const std::optional<std::string>& directory, uint64_t wanted);
-  explicit Segment(int fd);
+  Segment(const Headroom& headroom, Purpose purpose, const std::optional<std::string>& directory,
+          uint64_t wanted);
+  explicit Segment(os::File file);
 
   [[nodiscard]] const os::File& file() const { return file_; }
   [[nodiscard]] const os::Mapping& mapping() const { return mapping_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] Header& header() const { return *at<Header>(0); }
   [[nodiscard]] Ledger ledger() const;
-  // How many bytes at the start of a slab are reserved.
-  [[nodiscard]] std::atomic<uint32_t>& slab(uint64_t index) const {
-    return at<std::atomic<uint32_t>>(sizeof(Header))[index];
+  // The slabs that were ever reserved, made accessible to this process along with their payload.
+  [[nodiscard]] std::span<Slab> slabs() const;
+  // Those that are accessible already.
+  [[nodiscard]] std::span<Slab> exposed_slabs() const {
+    return {at<Slab>(layout_.slabs_at), exposed_slabs_};
   }
 
+  // Extends the slab table to `count` entries.
+  void reserve_slabs(const Headroom& headroom, uint64_t count) const;
   // Reserves the tables for one more chunk of the ledger.
   void reserve_chunk(const Headroom& headroom);
   // Makes accessible here whatever other processes have added.
   void expose();
-
-  // A fork does not copy the page tables of a shared mapping, and loaders fork every epoch.
-  // Mapping a large block in one call is far cheaper than a fault for each page of it.
-  // take_cold() returns the part of `range` that this process has not mapped yet.
-  Range take_cold(Range range);
-  void warm_up(Range cold) const;
-  void forget_warmth() { warm_.clear(); }
 
  private:
   template <typename T>
@@ -84,8 +114,7 @@ class Segment {
   Layout layout_;
   os::Mapping mapping_;
   uint32_t exposed_chunks_ = 0;
-  uint64_t exposed_slabs_ = 0;
-  std::vector<bool> warm_;
+  mutable std::atomic<uint64_t> exposed_slabs_ = 0;
 };
 
 }  // namespace shmpool

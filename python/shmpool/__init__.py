@@ -1,4 +1,4 @@
-"""A reserved, reused shared-memory pool for the batches of PyTorch's DataLoader.
+"""A reserved, reused shared-memory pool for the tensors that PyTorch sends between processes.
 
 Opt in with ``SHMPOOL=1``, ``torch.multiprocessing.set_sharing_strategy("shmpool")`` or `enable`.
 """
@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from . import _config, _pool
+from . import _config, _storage, _strategy
 from ._errors import OutOfSharedMemoryError
-from ._pool import Stats, stats, trim
-from ._torch import strategy as _strategy
-from ._torch import tensors as _tensors
+from ._runtime import runtime as _process
+from ._stats import Stats, stats, trim
 
 __all__ = ["OutOfSharedMemoryError", "Stats", "disable", "empty", "enable", "stats", "trim"]
 
@@ -22,7 +21,9 @@ def enable(
     max_size: float | str | None = None,
     directory: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Send the batches of loaders started from now on through the pool, and reserve it.
+    """Use the pool for loaders started and tensors shared from now on, and reserve it.
+
+    The three settings are about the memory for loader batches.
 
     Args:
         size: Reserved now and kept: bytes, or text such as ``"2GiB"``. Defaults to
@@ -52,12 +53,14 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
 
     It then reaches the trainer uncopied, so the worker must not write to it after returning it.
     """
-    if _pool.serving is None or torch.device(options.get("device") or "cpu").type != "cpu":
+    if _process.worker is None or options.get("out") is not None or options.get("pin_memory"):
         return torch.empty(*size, **options)
-    options["device"] = "meta"
-    like = torch.empty(*size, **options)
-    storage = _tensors.new_storage(_pool.serving, like.nbytes)
-    tensor = _tensors.view_of(storage, 0, (like.dtype, like.shape, like.stride()))
+    probe = torch.empty(0, device=options.get("device"), layout=options.get("layout"))
+    if not probe.is_cpu or probe.layout is not torch.strided:
+        return torch.empty(*size, **options)
+    like = torch.empty(*size, **options | {"device": "meta"})
+    storage = _storage.for_a_batch(like.nbytes)
+    tensor = _storage.view_of(storage, like.dtype, 0, like.shape, like.stride())
     return tensor.requires_grad_(like.requires_grad)
 
 

@@ -18,6 +18,10 @@ class Settings(NamedTuple):
     max_size: int | None
     directory: str | None
     log: bool
+    worker_cache: int | None
+    memory_check: bool
+    diagnose: bool
+    size_is_default: bool
 
 
 def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
@@ -36,18 +40,34 @@ def resolve(size: object = None, max_size: object = None, directory: object = No
             f"shmpool: {size_name}={size!r} is more than {max_name}={max_size!r}."
             " Lower the first or raise the second."
         )
-    place = _directory(*_given("directory", directory, "SHMPOOL_DIR"))
-    return Settings(least, most, place, switch("SHMPOOL_LOG"))
+    cache = variable("SHMPOOL_WORKER_CACHE")
+    if cache.lower() in OFF[1:]:
+        cache = "0"
+    return Settings(
+        size=least,
+        max_size=most,
+        directory=_directory(*_given("directory", directory, "SHMPOOL_DIR")),
+        log=switch("SHMPOOL_LOG"),
+        worker_cache=_bytes("SHMPOOL_WORKER_CACHE", cache) if cache else None,
+        memory_check=switch("SHMPOOL_MEMORY_CHECK", default=True),
+        diagnose=switch("SHMPOOL_DIAGNOSE", default=True),
+        size_is_default=size is None,
+    )
 
 
-def switch(name: str) -> bool:
+def switch(name: str, default: bool = False) -> bool:
     value = variable(name)
     if value.lower() not in _ON + OFF:
         raise ValueError(
             f"shmpool: {name}={value!r} is neither on nor off."
             " Use 1, true, yes or on; or 0, false, no or off."
         )
-    return value.lower() in _ON
+    return value.lower() in _ON if value else default
+
+
+def is_switched_off(name: str) -> bool:
+    """For where a malformed value cannot be reported, and must not stop the program."""
+    return variable(name).lower() in OFF[1:]
 
 
 def _given(argument: str, value: object, name: str) -> tuple[str, object]:
@@ -60,7 +80,7 @@ def _bytes(name: str, value: object) -> int:
         if match := _SIZE.fullmatch(value.strip().lower().replace("_", "")):
             amount = float(match[1]) * 1024 ** " kmgtp".index(match[2] or " ")
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(value)
+        amount = float(max(min(value, _LARGEST_SIZE), -1))  # type: ignore[type-var,arg-type]
     if not (amount == 0 or amount >= 1):
         raise ValueError(
             f"shmpool: {name}={value!r} is not a size. Give a number of bytes, or a number with"

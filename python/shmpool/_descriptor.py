@@ -1,20 +1,23 @@
-"""A file descriptor that a loader and its workers share."""
+"""A file descriptor that several processes share."""
 
 import os
 from multiprocessing import reduction
 from typing import Any
+
+from . import _core
 
 
 class Descriptor:
     """Closed with the object, and passed on to a spawned process that has it as an argument."""
 
     def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._close = os.close  # modules may be gone by the time a finalizer runs
         os.set_inheritable(fd, False)
+        self._file = _core.File(fd)
 
-    def __del__(self) -> None:
-        self._close(self.fd)
+    @property
+    def fd(self) -> int:
+        """Raises OSError if the program has closed it, even if the number is in use again."""
+        return self._file.fileno()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return receive, (reduction.DupFd(self.fd),)

@@ -1,6 +1,8 @@
-"""The words for running out of room: the request, the limit that binds, and its remedy."""
+"""The words for running out of room, and telling a signal handler's exception from others."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from . import _core
 
@@ -11,6 +13,12 @@ KEEP_CLONES = (
     "Keep clones of the parts you need (tensor.clone(), array.copy()), not batches or views of"
     " them: each one kept holds its memory in the pool."
 )
+_DOUBTS = {
+    "kernel_memory": "kernel memory, which cgroup v1 counts as used though much of it may be cached"
+    " directory entries",
+    "page_cache": "page cache, which this kernel does not report apart from other memory",
+    "zfs_cache": "ZFS's cache, which the kernel counts as used",
+}
 PREFETCH_LESS = "Lower num_workers or prefetch_factor, so that fewer batches are in flight."
 
 
@@ -29,13 +37,18 @@ def amount(size: float) -> str:
 
 
 def no_room(
-    shortage: _core.Shortage, action: str, size: int, fd: int | None = None, where: str = ""
+    shortage: _core.Shortage,
+    action: str,
+    size: int,
+    directory: str | None = None,
+    memory: _core.MemoryLimit | None = None,
 ) -> OutOfSharedMemoryError:
-    """Word a refusal. `action` has a ``{}`` for the size; `fd` or `where` locate the file."""
-    limit, bound, room = shortage.args
-    if limit == "file_system" and fd is not None:
-        where = os.path.dirname(os.readlink(f"/proc/self/fd/{fd}")).removesuffix("/")
-    left = f"{amount(bound)} has {amount(room)} left, and some must stay free for private memory"
+    """Word a refusal. `action` has a ``{}`` for the size, and `memory` is the limit that binds."""
+    bound = shortage.bound
+    left = (
+        f"{amount(bound)}{' (memory.high)' if memory and memory.throttles else ''} has"
+        f" {amount(shortage.room)} left, and some must stay free for private memory"
+    )
     reasons = {
         "max_size": f"the pool may not grow past max_size={amount(bound)}. To make room, raise"
         " max_size (SHMPOOL_MAX_SIZE)",
@@ -43,7 +56,7 @@ def no_room(
         " --shm-size does not help",
         "host": f"the machine's memory of {left}. To make room, stop other programs or use a"
         " machine with more memory",
-        "file_system": _full(where),
+        "file_system": _full(directory),
         "address_space": f"the pool's address space of {amount(bound)} has no gap that large. To"
         " make room, raise ulimit -v",
         "file_size": f"the file size limit allows only {amount(bound)}. To make room, raise"
@@ -54,10 +67,16 @@ def no_room(
         " use fewer workers",
     }
     request = action.format(f"{amount(size)} ({size} bytes)")
-    return OutOfSharedMemoryError(f"shmpool could not {request}: {reasons[limit]}.")
+    words = f"shmpool could not {request}: {reasons[shortage.limit]}."
+    if memory is not None and memory.doubt is not None and memory.doubtful >= size:
+        words += (
+            f" Up to {amount(memory.doubtful)} of what is in use may be {_DOUBTS[memory.doubt]}."
+            " If the job does fit, set SHMPOOL_MEMORY_CHECK=off."
+        )
+    return OutOfSharedMemoryError(words)
 
 
-def _full(directory: str) -> str:
+def _full(directory: str | None) -> str:
     if not directory:
         return (
             "the kernel refused the memory. To make room, free some or relax vm.overcommit_memory"
@@ -72,11 +91,11 @@ def _full(directory: str) -> str:
 
 
 def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
-    """The trainer's half of a worker's refusal. `batch` is the size of a recent batch."""
+    """The trainer's half of a worker's refusal. `batch` is the size of the refused batch."""
     # A plain loop holds one batch while it asks for the next.
     if held >= in_flight and held > 1.5 * batch:
         remedy = KEEP_CLONES
-    elif in_flight > batch / 2:
+    elif in_flight > batch:
         remedy = PREFETCH_LESS
     else:
         remedy = "There is little to let go of: if the limit must stay, lower batch_size."
@@ -84,3 +103,28 @@ def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
         f"The program still holds {amount(held)} of batches, and {amount(in_flight)} more were in"
         f" flight. {remedy}"
     )
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Such an exception is the program's own, and says nothing about the code that it stopped.
+
+    A handler is the one kind of function that is passed the frame from which it is called.
+    """
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        values = list(step.tb_next.tb_frame.f_locals.values())
+        values += [part for value in values if type(value) is tuple for part in value[-1:]]
+        if any(value is step.tb_frame for value in values):
+            return True
+        step = step.tb_next
+    return False
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Like contextlib.suppress, but an alarm's TimeoutError, which is an OSError, gets through."""
+    try:
+        yield
+    except kinds as error:
+        if is_from_signal_handler(error):
+            raise

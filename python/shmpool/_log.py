@@ -1,9 +1,10 @@
-"""The two lines of ``SHMPOOL_LOG``."""
+"""The ``shmpool`` logger, and the lines of ``SHMPOOL_LOG`` about the pool itself."""
 
 import logging
 import math
 import multiprocessing.util
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -14,28 +15,39 @@ from ._errors import amount
 logger = logging.getLogger("shmpool")
 
 
-def report(pool: _core.Pool, settings: Settings) -> None:
-    """Log that `pool` has started, and arrange for its peak to be logged at exit."""
+def info(text: str, name: str | None = None) -> None:
+    """Write a line that the user asked for, however the program has set up logging."""
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
     logger.setLevel(logging.INFO)
-    name = _name()
+    logger.info("%s: %s", name or process_name(), text)
+
+
+def at_exit(action: Callable[[], object], priority: int = 0) -> None:
+    """Unlike atexit, this also runs in ranks that multiprocessing started, and not in their forks.
+
+    Higher priorities come first, and all come before multiprocessing ends its children.
+    """
+    multiprocessing.util.Finalize(None, action, exitpriority=priority)
+
+
+def report_pool(pool: _core.Pool, settings: Settings) -> None:
+    """Log that `pool` has started, and arrange for its peak to be logged at exit."""
+    name = process_name()
     most = amount(settings.max_size) if settings.max_size else "the memory limit"
     place = settings.directory or "a memfd"
-    logger.info("%s: reserved %s in %s; may grow to %s", name, amount(settings.size), place, most)
-    # Unlike atexit, this also runs in ranks that multiprocessing started.
-    multiprocessing.util.Finalize(None, _report_peak, (pool, name), exitpriority=0)
+    info(f"reserved {amount(pool.stats().reserved_bytes)} in {place}; may grow to {most}", name)
+
+    def report_peak() -> None:
+        peak = pool.stats().peak_used_bytes
+        suggestion = max(1, math.ceil(1.25 * peak / 2**20))  # a quarter more covers the gaps
+        info(f"peak use was {amount(peak)}; suggested SHMPOOL_SIZE={suggestion}MiB", name)
+
+    at_exit(report_peak)
 
 
-def _report_peak(pool: _core.Pool, name: str) -> None:
-    _, _, peak, _, _ = pool.stats()
-    # A quarter more covers the gaps between blocks.
-    suggestion = max(1, math.ceil(1.25 * peak / 2**20))
-    logger.info("%s: peak use was %s; suggested SHMPOOL_SIZE=%dMiB", name, amount(peak), suggestion)
-
-
-def _name() -> str:
+def process_name() -> str:
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         rank = str(torch.distributed.get_rank())

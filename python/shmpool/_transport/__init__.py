@@ -1,1 +1,1 @@
-"""A batch to a message and back, and the channel that carries it."""
+"""An object to a message and back. The bytes of its tensors stay in the pools."""

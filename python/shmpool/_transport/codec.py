@@ -1,99 +1,100 @@
-"""Pickling that leaves the bytes of tensors and large arrays in the pool.
+"""The form of a message, which batches and all other sharing have in common.
 
-Which views overlap is known only once the whole batch has been seen. So the pickle names each
-view by number, and a table beside it says where that view went.
+The loops over a message's tensors are in C++: see csrc/bindings/packer.h.
 """
 
-import io
 import pickle
 import threading
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from .. import _blocks, _core, _pool
-from .._torch import tensors
-from . import arrays, spans
-
-_LARGE_BODY = 1 << 10
-
-_incoming = threading.local()
+from .. import _core, _errors, _storage
+from .._runtime import runtime
+from . import attachments
 
 
-def pack(pool: _core.Pool, batch: object) -> tuple[bytes, bytes]:
-    """Return a handle that holds the batch's blocks, and its body unless that is in a block too."""
-    stream = io.BytesIO()
-    packer = _Packer(stream, pool)
-    packer.dump(batch)
-    blocks = packer.blocks
-    second_lane = list(map(tensors.reduce_storage, spans.place(pool, packer.views, blocks)))
-    table = [(view.source, view.start - view.base, view.form) for view in packer.views]
-    body = pickle.dumps((table, second_lane, stream.getvalue()))
-    if len(body) > _LARGE_BODY:
-        blocks.append(_pool.allocate(pool, len(body)))
-        memoryview(blocks[-1])[:] = body
-        body = b""
-    return pool.send(blocks), body
+class Message(NamedTuple):
+    handles: list[bytes]  # one for each pool that it has blocks in
+    envelope: bytes  # the table of views and the pickle; empty if they are in the last block
+    dtypes: list[torch.dtype]
+    fallback: list[Any]  # how to rebuild the storages that torch itself shares
 
 
-def unpack(blocks: list[_core.Block], body: bytes) -> tuple[Any, int]:
-    """Return the batch, and how many bytes of the pool its tensors and arrays took."""
-    _blocks.release_now_and_then()
-    table, second_lane, pickled = pickle.loads(body or blocks.pop())
-    storages = {-n: rebuild(*args) for n, (rebuild, args) in enumerate(second_lane, start=1)}
-    views: list[object] = []
-    for source, start, form in table:
-        storage = storages.get(source)
-        if storage is None:
-            storage = storages[source] = tensors.storage_on(blocks[source])
-        views.append(storage if form is None else tensors.view_of(storage, start, form))
-    size = sum(map(len, blocks))
-    outer = getattr(_incoming, "parts", None)  # unpickling may run a loader of its own
-    _incoming.parts = views, blocks
-    try:
-        return pickle.loads(pickled), size
-    finally:
-        _incoming.parts = outer
+class _Opening(threading.local):
+    views: list[Any]
 
 
-class _Packer(ForkingPickler):
-    def __init__(self, stream: io.BytesIO, pool: _core.Pool) -> None:
-        super().__init__(stream)
-        self.pool = pool
-        self.blocks: list[_core.Block] = []
-        self.views: list[spans.View] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is torch.Tensor and tensors.is_plain(obj):
-            return self._reduce_view(spans.tensor_view(obj))
-        if isinstance(obj, torch.Tensor):
-            return tensors.reduce_to_plain(obj, has_reducer=kind in self.dispatch_table)
-        if kind is torch.UntypedStorage and obj.device.type == "cpu":
-            return self._reduce_view(spans.View(obj, 0, obj.nbytes(), obj.nbytes(), None))
-        if kind is np.ndarray and arrays.is_large_and_plain(obj):
-            block, form = arrays.store(self.pool, obj)
-            self.blocks.append(block)
-            return _array, (len(self.blocks) - 1, form)
-        return NotImplemented
-
-    def _reduce_view(self, view: spans.View) -> tuple[Any, ...]:
-        if view.used == 0:
-            return _nothing, (view.form,)
-        self.views.append(view)
-        return _view, (len(self.views) - 1,)
+def pack(
+    item: object,
+    reduce_other: Callable[[_core.Packer, Any], Any],
+    takes_tensors: bool = True,
+    protocol: int | None = None,
+) -> _core.Packer:
+    packer = _core.Packer(view, reduce_other, takes_tensors)
+    pickler = ForkingPickler(packer, protocol)
+    pickler.reducer_override = packer.reduce  # type: ignore[method-assign,assignment]
+    pickler.dump(item)
+    return packer
 
 
-def _nothing(form: tensors.Form | None) -> object:
-    storage = torch.UntypedStorage(device="cpu")
-    return storage if form is None else tensors.view_of(storage, 0, form)
+def seal(packer: _core.Packer, owner: bytes | Callable[[_core.Pool], bytes] | None) -> Message:
+    """From here on the message holds its blocks, until it is read or its owner is gone."""
+    fallback = [_storage.reduce_as_torch_does(storage) for storage in packer.fallback]
+    handles, envelope = packer.seal(owner)
+    return Message(handles, envelope, packer.dtypes, fallback)
 
 
-def _view(number: int) -> object:
-    return _incoming.parts[0][number]
+class Delivery:
+    """A message that is being opened. If an exception stops that, it can be opened again."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self._unpacker = _core.Unpacker()
+        self._storages: list[Any] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self._unpacker.nbytes
+
+    def is_of(self, message: Message) -> bool:
+        return (message.handles, message.envelope) == (self._message.handles, self._message.envelope)
+
+    def open(self) -> Any:
+        message, unpacker = self._message, self._unpacker
+        for handle in message.handles[unpacker.handles_taken :]:
+            try:
+                if not unpacker.take(handle):
+                    attachments.attach(handle)
+                    unpacker.take(handle)
+            except (_core.StaleHandle, _core.ForeignFile, OSError) as error:
+                if _errors.is_from_signal_handler(error):
+                    raise
+                raise _undeliverable(error) from error
+        for rebuild, arguments in message.fallback[len(self._storages) :]:
+            self._storages.append(rebuild(*arguments))
+        views, pickled = unpacker.open(message.envelope, message.dtypes, self._storages)
+        opening = runtime.part(_Opening)
+        outer, opening.views = getattr(opening, "views", []), views  # unpickling may open others
+        try:
+            return pickle.loads(pickled)
+        finally:
+            opening.views = outer
 
 
-def _array(number: int, form: arrays.Form) -> object:
-    return arrays.load(_incoming.parts[1][number], form)
+def view(number: int) -> Any:
+    return runtime.part(_Opening).views[number]
+
+
+def _undeliverable(error: Exception) -> RuntimeError:
+    if isinstance(error, FileNotFoundError | ProcessLookupError):
+        reason = "its pool is not attached here, and the sender has exited"
+    else:
+        reason = str(error)
+    return RuntimeError(
+        f"shmpool could not receive a message's tensors: {reason}. A message must be read once,"
+        " and its sender must live until then, unless it is on a pipe or queue that was made with"
+        " shmpool on. To send a spawned process's batch without that limit, send a clone of it."
+    )

@@ -1,0 +1,159 @@
+// The pool as Python sees it. Owners and addresses cross as opaque bytes.
+// Locking: calls keep the GIL, apart from those that can reserve or give back much memory.
+#include "pool/pool.h"
+
+#include "bindings/storages.h"
+#include "pool/snapshot.h"
+#include "worker_memory/allocator.h"
+#include "worker_memory/collate_blocks.h"
+
+namespace shmpool {
+namespace {
+
+using namespace py::literals;
+using PoolClass = py::class_<Pool, std::shared_ptr<Pool>>;
+
+void bind_lifetime(PoolClass& pool) {
+  pool.def_static(
+          "create",
+          [](const Headroom& headroom, const Sizes& sizes, bool for_batches,
+             const std::optional<std::string>& directory, double idle_seconds) {
+            const PoolOptions options{.purpose = for_batches ? Purpose::kBatches : Purpose::kSharing,
+                                      .directory = directory,
+                                      .idle_seconds = idle_seconds};
+            std::shared_ptr<Pool> made;
+            without_gil([&] { made = Pool::create(headroom, sizes, options); });
+            return made;
+          },
+          "headroom"_a, "sizes"_a, "for_batches"_a, "directory"_a, "idle_seconds"_a)
+      .def_static("attach",
+                  [](const Headroom& headroom, int fd) {
+                    os::File file = os::File::duplicate(fd);
+                    const auto known = Pool::find(Layout::read(file).pool_id);
+                    return known ? known : Pool::attach(headroom, std::move(file));
+                  })
+      .def_static("fetch",
+                  [](const Headroom& headroom, std::string_view bytes) {
+                    const auto address = from_bytes<PoolAddress>(bytes);
+                    if (auto known = Pool::find(address.pool_id)) return known;
+                    os::File file = os::File::of_process(address.pid, address.fd, true);
+                    if (Layout::read(file).pool_id != address.pool_id) throw StaleHandle();
+                    auto fetched = Pool::attach(headroom, std::move(file));
+                    housekeeping::keep_attached(fetched);
+                    return fetched;
+                  })
+      .def("keep_attached", [](Pool& self) { housekeeping::keep_attached(self.shared_from_this()); })
+      .def("fileno", [](const Pool& self) { return self.file().fd(); })
+      .def("address", [](const Pool& self) { return to_bytes(PoolAddress::of(self)); });
+}
+
+void bind_memory(PoolClass& pool) {
+  pool.def("allocate",
+           [](Pool& self, uint64_t size) { return to_python(self.allocate(size, while_growing)); })
+      .def("allocate_ahead",
+           [](Pool& self, uint64_t size, uint64_t spare) {
+             auto block = self.allocate_ahead(size, spare, while_growing);
+             return block ? to_python(std::move(*block)) : py::none();
+           })
+      .def("resize", [](Pool& self, const Sizes& sizes) { without_gil([&] { self.resize(sizes); }); })
+      .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })
+      .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
+      .def("stats", &Pool::stats)
+      .def("received_bytes", &Pool::received_bytes)
+      .def("check_invariants", &Pool::check_invariants);
+}
+
+void bind_owners(PoolClass& pool) {
+  pool.def("open_channel", [](Pool& self) { return to_python(self.open_channel()); })
+      .def("owner_of", [](Pool& self,
+                          const BlockObject& channel) { return to_bytes(self.owner_of(channel.block)); })
+      .def("discard_messages",
+           [](Pool& self, std::string_view owner) { self.discard_messages(from_bytes<Owner>(owner)); })
+      .def("this_process", [](Pool& self) { return to_bytes(self.this_process()); })
+      .def("process_lives",
+           [](const Pool& self, std::string_view process) {
+             return self.process_lives(from_bytes<Owner>(process));
+           })
+      .def("reserve_slot", [](Pool& self) {
+        Pool::ProcessSlot slot = self.reserve_slot();
+        return py::make_tuple(slot.lock.release(), to_bytes(slot.owner));
+      });
+}
+
+// A member's entry in the header, which stays mapped for as long as the pool does.
+void bind_workers(py::module_& module, PoolClass& pool) {
+  py::class_<Member>(module, "Member")
+      .def("note",
+           [](Member& self, uint64_t activity, int64_t batch) {
+             self.activity = activity;
+             self.batch = batch;
+             return self.since = os::now();
+           })
+      .def_property_readonly("activity", [](const Member& self) { return self.activity.load(); })
+      .def_property_readonly("batch", [](const Member& self) { return self.batch.load(); })
+      .def_property(
+          "answer", [](const Member& self) { return self.answer.load(); },
+          [](Member& self, uint64_t answer) { self.answer = answer; });
+
+  const auto find_worker = [](Pool& self, int pid) -> Member* {
+    for (Slot slot = 0; slot < self.header().ledger.slots; ++slot) {
+      Member& member = self.header().members[slot];
+      if (member.pid == pid && self.header().ledger.serials[slot] != 0) return &member;
+    }
+    return nullptr;
+  };
+  const auto serve = [](Pool& self, std::string_view trainer, int worker_id) {
+    Member& member = self.header().members[self.this_process().id];
+    member.worker_id = worker_id;
+    housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), worker_memory::tend);
+    return &member;
+  };
+  pool.def("member", find_worker, py::return_value_policy::reference_internal)
+      .def("serve", serve, py::return_value_policy::reference_internal)
+      .def("begin_collate",
+           [](Pool& self, uint64_t spare) { collate_blocks::begin(self.shared_from_this(), spare); });
+  module.def("end_collate", &collate_blocks::end);
+  module.def("start_housekeeping", &housekeeping::start);
+}
+
+void bind_figures(py::module_& module) {
+  py::class_<Sizes>(module, "Sizes")
+      .def(py::init<uint64_t, std::optional<uint64_t>, bool>(), "size"_a, "max_size"_a,
+           "is_default"_a = false);
+  py::class_<Stats>(module, "PoolStats")
+      .def_readonly("reserved_bytes", &Stats::reserved_bytes)
+      .def_readonly("used_bytes", &Stats::used_bytes)
+      .def_readonly("peak_used_bytes", &Stats::peak_used_bytes)
+      .def_readonly("live_blocks", &Stats::live_blocks)
+      .def_readonly("allocations", &Stats::allocations);
+  py::class_<MemberSnapshot>(module, "MemberSnapshot")
+      .def_readonly("pid", &MemberSnapshot::pid)
+      .def_readonly("worker_id", &MemberSnapshot::worker_id)
+      .def_readonly("is_creator", &MemberSnapshot::is_creator)
+      .def_readonly("activity", &MemberSnapshot::activity)
+      .def_readonly("since", &MemberSnapshot::since)
+      .def_readonly("batch", &MemberSnapshot::batch)
+      .def_readonly("held_bytes", &MemberSnapshot::held_bytes);
+  py::class_<Snapshot>(module, "Snapshot")
+      .def_static("take", &Snapshot::take)
+      .def_readonly("pool_id", &Snapshot::pool_id)
+      .def_readonly("for_batches", &Snapshot::for_batches)
+      .def_readonly("max_size", &Snapshot::max_size)
+      .def_readonly("reserved_bytes", &Snapshot::reserved_bytes)
+      .def_readonly("used_bytes", &Snapshot::used_bytes)
+      .def_readonly("peak_used_bytes", &Snapshot::peak_used_bytes)
+      .def_readonly("members", &Snapshot::members);
+}
+
+}  // namespace
+
+void bind_pool(py::module_& module) {
+  bind_figures(module);
+  PoolClass pool(module, "Pool");
+  bind_lifetime(pool);
+  bind_memory(pool);
+  bind_owners(pool);
+  bind_workers(module, pool);
+}
+
+}  // namespace shmpool

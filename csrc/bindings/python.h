@@ -1,0 +1,86 @@
+// What the bindings share: letting other threads run, and plain structs as bytes.
+// Locking: the GIL, which guards all state in this folder.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstring>
+#include <exception>
+#include <functional>
+#include <string_view>
+#include <thread>
+
+#include "os/errors.h"
+#include "pool/housekeeping.h"
+#include "pool/pool.h"
+
+namespace py = pybind11;
+
+namespace shmpool {
+
+// Before Python 3.14, a daemon thread that retakes the GIL during exit is unwound from inside that
+// call, through frames that need the GIL. Such a thread waits here for the process to end instead.
+inline void without_gil(const std::function<void()>& action) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  std::exception_ptr failure;
+  try {
+    action();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(thread);
+  } catch (...) {
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+// The Runner for a pool's growth.
+inline void while_growing(const std::function<void()>& action) {
+  without_gil(action);
+  housekeeping::start_if_grown();
+}
+
+// Getting the GIL back can take milliseconds, so a short copy keeps it.
+inline void while_copying(uint64_t size, const std::function<void()>& action) {
+  (size < (1 << 20) ? run_here : without_gil)(action);
+}
+
+template <typename T>
+py::bytes to_bytes(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+// Reads a T from the start of `bytes`.
+template <typename T>
+T from_bytes(std::string_view bytes) {
+  if (bytes.size() < sizeof(T)) throw StaleHandle();
+  T value{};
+  std::memcpy(&value, bytes.data(), sizeof value);
+  return value;
+}
+
+// Where a process that has not attached a pool can fetch it.
+struct PoolAddress {
+  uint64_t pool_id;
+  int32_t pid, fd;
+
+  static PoolAddress of(const Pool& pool) {
+    return {.pool_id = pool.id(), .pid = os::process_id(), .fd = pool.file().number()};
+  }
+};
+
+// A handle as it travels.
+struct AddressedHandle {
+  PoolAddress address;
+  Handle handle;
+};
+
+void bind_pool(py::module_& module);
+void bind_storages(py::module_& module);
+void bind_packer(py::module_& module);
+void bind_unpacker(py::module_& module);
+
+}  // namespace shmpool

@@ -1,0 +1,89 @@
+// The parts of torch that the bindings call. They go through Python, so that the extension does
+// not link libtorch and one build serves every release.
+// Locking: the GIL.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "bindings/python.h"
+
+namespace shmpool {
+
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// The name of an attribute or a method, interned once.
+class Name {
+ public:
+  explicit Name(const char* text) : text_(PyUnicode_InternFromString(text)) {}
+
+  [[nodiscard]] py::object of(py::handle object) const {
+    return checked(PyObject_GetAttr(object.ptr(), text_));
+  }
+  template <typename... Handles>
+  py::object call(py::handle object, const Handles&... more) const {
+    const std::array arguments{object.ptr(), more.ptr()...};
+    return checked(PyObject_VectorcallMethod(text_, arguments.data(), arguments.size(), nullptr));
+  }
+
+ private:
+  PyObject* text_;
+};
+
+inline int64_t as_int(py::handle number) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return value;
+}
+
+inline bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
+
+struct Torch {
+  // Never destroyed, because storages die after static objects do.
+  static const Torch& get() {
+    static const Torch* const torch = new Torch;
+    return *torch;
+  }
+
+  [[nodiscard]] std::byte* address(py::handle storage) const {
+    return std::bit_cast<std::byte*>(as_int(data_ptr.call(storage)));
+  }
+  [[nodiscard]] uint64_t size(py::handle storage) const { return as_int(nbytes.call(storage)); }
+  [[nodiscard]] py::object from_buffer(py::handle buffer, py::handle type) const {
+    const std::array arguments{buffer.ptr(), type.ptr()};
+    return checked(PyObject_Vectorcall(frombuffer.ptr(), arguments.data(), 1, dtype_keyword.ptr()));
+  }
+
+  [[nodiscard]] bool is_tensor_type(py::handle type) const {
+    return PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
+                            reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
+  }
+
+  py::object array_type = py::module_::import("numpy").attr("ndarray");
+  py::object block_type = py::module_::import("shmpool._core").attr("Block");
+  py::object module = py::module_::import("torch");
+  py::object tensor_type = module.attr("Tensor");
+  py::object storage_type = module.attr("UntypedStorage");
+  py::object is_shared = module.attr("_C").attr("StorageBase").attr("is_shared");
+  py::object free_weak_ref = storage_type.attr("_free_weak_ref");
+  py::object from_weak_ref = storage_type.attr("_new_with_weak_ptr");
+  py::object frombuffer = module.attr("frombuffer");
+  py::object empty = module.attr("empty");
+  py::object strided = module.attr("strided");
+  py::object uint8 = module.attr("uint8");
+  py::object cpu = module.attr("device")("cpu");
+  py::object dtype_keyword = py::make_tuple("dtype");
+
+  Name is_cpu{"is_cpu"}, layout{"layout"}, is_nested{"is_nested"}, is_quantized{"is_quantized"};
+  Name requires_grad{"requires_grad"}, is_conj{"is_conj"}, is_neg{"is_neg"};
+  Name dtype{"dtype"}, itemsize{"itemsize"}, shape{"shape"}, stride{"stride"};
+  Name storage_offset{"storage_offset"}, untyped_storage{"untyped_storage"};
+  Name as_strided{"as_strided_"}, set{"set_"};
+  Name device{"device"}, data_ptr{"data_ptr"}, nbytes{"nbytes"};
+  Name cdata{"_cdata"}, weak_ref{"_weak_ref"}, swap_data_ptr{"_swap_data_ptr_"};
+};
+
+}  // namespace shmpool

@@ -1,1 +1,0 @@
-"""Naming the cause of a failure. Nothing here claims more than its evidence shows."""

@@ -1,0 +1,38 @@
+"""What a worker is doing, which it notes in the pool's header, and what each batch has cost."""
+
+import enum
+from typing import NamedTuple
+
+
+class Activity(enum.IntEnum):
+    STARTING = 0
+    IDLE = 1
+    DATASET = 2
+    COLLATE = 3
+    SENDING = 4
+    WAITING = 5
+
+
+_WORDS = {
+    Activity.STARTING: "starting",
+    Activity.IDLE: "idle",
+    Activity.DATASET: "in the dataset",
+    Activity.COLLATE: "in collate",
+    Activity.SENDING: "sending",
+    Activity.WAITING: "waiting for room",
+}
+
+
+class Cost(NamedTuple):
+    dataset_ns: int
+    collate_ns: int
+    send_ns: int
+    waiting_ns: int  # for room in the pool
+    uncopied_bytes: int
+    copied_bytes: int
+    pickled_bytes: int
+    pickled_type: str | None  # what most of the pickle is, if that was looked into
+
+
+def describe(activity: int) -> str:
+    return _WORDS.get(activity, "unknown")  # type: ignore[call-overload,no-any-return]

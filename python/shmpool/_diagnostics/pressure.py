@@ -1,0 +1,102 @@
+"""Warnings while there is still time: workers that keep growing, and a limit that is near.
+
+Where the whole container is killed at its limit, nobody is left to report it afterwards.
+"""
+
+import itertools
+import time
+from collections.abc import Callable
+
+import psutil
+
+from .._errors import amount, ignoring
+from .._runtime import runtime
+from . import usage
+from .watch import Watch
+
+_THRESHOLD = 0.9
+_NOTABLE_GROWTH = 256 << 20
+_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
+
+
+class _Periodic:
+    """Runs an action now and then, and spends at most 0.5% of the time on it if it can."""
+
+    def __init__(self, action: Callable[[], None], least: float, most: float) -> None:
+        self._action, self._least, self._most = action, least, most
+        self.due = 0.0
+
+    def run_if_due(self, now: float) -> None:
+        if now >= self.due:
+            self.due = now + self._least
+            began = time.thread_time()
+            with ignoring(OSError, psutil.Error):
+                self._action()
+            self.due = max(self.due, now + min(200 * (time.thread_time() - began), self._most))
+
+
+class Pressure:
+    def __init__(self, watch: Watch) -> None:
+        self._limit = _Periodic(_LimitCheck(watch), 0.1, 2)
+        self._growth = _Periodic(_GrowthCheck(watch), 0.5, 60)
+
+    def check(self, now: float, is_warm: bool) -> None:
+        """Call freely. A loader is warm once every worker has had time to fill its buffers."""
+        self._limit.run_if_due(now)
+        if is_warm:
+            self._growth.run_if_due(now)
+
+
+class _LimitCheck:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def __call__(self) -> None:
+        room = None if "limit" in runtime.warned else runtime.headroom().cgroup()
+        if room is None or room.available + room.doubtful > (1 - _THRESHOLD) * room.limit:
+            return
+        fate = "all but stops the job" if room.throttles else "kills a process, or the whole container"
+        runtime.warn_once(
+            "limit",
+            lambda: (
+                f"{amount(room.limit - room.available)} of the cgroup's memory limit of"
+                f" {amount(room.limit)} is in use, page cache aside. At the limit the kernel"
+                f" {fate}.\n{usage.describe(self._watch, room, after_kill=False)}"
+            ),
+        )
+
+
+class _GrowthCheck:
+    """Memory comes and goes with each batch, so it is the floor of the samples that must rise."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._samples: list[int] = []
+        self._began = 0.0
+
+    def __call__(self) -> None:
+        if "growth" in runtime.warned:
+            return
+        samples, workers = self._samples, self._watch.workers.values()
+        self._began = self._began or time.monotonic()
+        samples.append(sum(usage.private_memory(workers)))
+        if len(samples) > _MOST_SAMPLES:
+            samples[:] = map(min, samples[::2], samples[1::2])
+        if len(samples) < _FEWEST_SAMPLES:
+            return
+        edges = [len(samples) * quarter // 4 for quarter in range(5)]
+        floors = [min(samples[start:end]) for start, end in itertools.pairwise(edges)]
+        first, last = floors[0], min(samples[-2:])
+        limit = (runtime.headroom().cgroup() or runtime.headroom().host()).limit
+        steady = all(b - a > (last - first) / 16 for a, b in itertools.pairwise(floors))
+        if steady and last - first >= min(_NOTABLE_GROWTH, limit // 8):
+            runtime.warn_once(
+                "growth",
+                lambda: (
+                    f"the workers' private memory keeps growing: from {amount(first)} to"
+                    f" {amount(last)} in {time.monotonic() - self._began:.0f} s, over"
+                    f" {len(workers)} worker(s), where the limit is {amount(limit)}. There are two"
+                    f" likely causes. {usage.COPIED_DATASET} Or the dataset caches or leaks"
+                    " something for each sample."
+                ),
+            )

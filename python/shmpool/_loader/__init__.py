@@ -1,0 +1,1 @@
+"""A DataLoader's path from its workers to its trainer."""

@@ -1,0 +1,131 @@
+"""The trainer's end of a loader, which stands in for its result queue."""
+
+import collections
+import math
+import pickle
+import queue
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+
+from .. import _errors, _log
+from .._diagnostics.activity import Cost
+from .._runtime import runtime
+from .._transport import codec
+from . import records
+from .room import Room
+from .route import Route
+
+TICK = 0.1  # seconds between looks at the workers, while there is nothing to read
+
+
+class Inbox:
+    def __init__(
+        self, reader: records.Reader, route: Route, room: Room, needed: Callable[[], int | None]
+    ) -> None:
+        self._reader, self._route, self._room, self._needed = reader, route, room, needed
+        self._own: collections.deque[Any] = collections.deque()
+        self._delivery: codec.Delivery | None = None  # of the reader's next record
+        self.on_cost: Callable[[int, Cost], None] | None = None
+        self.sizes: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
+        self.yet_to_resume: set[int] = set()  # workers that still send an earlier epoch's batches
+        self.found_empty_at = 0.0
+        self.pin_error: BaseException | None = None
+
+    def put(self, item: object) -> None:
+        """The trainer's own message, which wakes the pin-memory thread."""
+        self._own.append(item)
+        self._reader.wake()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        patience = 0 if not block else math.inf if timeout is None else timeout
+        deadline = time.monotonic() + patience
+        while not self._own:
+            if self._room.blocked and self._reader.is_empty():
+                self._answer_workers()
+            began = time.monotonic()
+            found = self._reader.peek(max(0, min(deadline - began, TICK)))
+            if found is None:
+                if self._reader.is_empty():
+                    self.found_empty_at = began
+                    if time.monotonic() >= deadline:
+                        raise queue.Empty
+                continue
+            worker_id, record = found
+            if isinstance(record, records.Sent | records.Failed):
+                return self._deliver(worker_id, record)
+            self._hear(worker_id, record)
+            self._reader.pop(worker_id)
+        return self._own.popleft()
+
+    def qsize(self) -> int:
+        semaphore = self._route.unread._semlock
+        return int(semaphore.maxvalue - semaphore._get_value())
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+    def has_records(self) -> bool:
+        return not self._reader.is_empty()
+
+    def close(self) -> None:
+        """Nothing is ever buffered, so there is nothing to flush or to abandon."""
+
+    cancel_join_thread = close
+
+    def _answer_workers(self) -> None:
+        if self.yet_to_resume:
+            self._room.turn_all_away()
+        else:
+            self._room.answer(self._needed())
+
+    def _hear(self, worker_id: int, record: records.Blocked | records.Remark) -> None:
+        if isinstance(record, records.Blocked):
+            self._room.blocked[worker_id] = record
+            self._room.warn(record)
+        elif record.text not in runtime.warned:
+            runtime.warned.add(record.text)
+            _log.info(record.text)
+
+    def _deliver(self, worker_id: int, record: records.Sent | records.Failed) -> Any:
+        """A batch never raises here: that would end the pin-memory thread and hide the cause.
+
+        A signal handler's exception does get through, and leaves the record for the next call.
+        """
+        failure = item = None
+        try:
+            if isinstance(record, records.Sent):
+                item = self._open(worker_id, record)
+            else:
+                failure = pickle.loads(record.wrapper)
+                if record.refused_bytes:
+                    failure.exc_msg += self._room.account_for(record.refused_bytes)
+        except Exception as error:
+            if _errors.is_from_signal_handler(error):
+                raise
+            where = f"while receiving a batch from DataLoader worker process {worker_id}"
+            failure = ExceptionWrapper(where=where)
+        self._room.note_arrival(worker_id, fitted=failure is None)
+        if record.index is None:
+            self.yet_to_resume.discard(worker_id)
+        self._reader.pop(worker_id)
+        self._delivery = None
+        self._route.unread.release()
+        if failure is None:
+            return item
+        if record.index is None:
+            failure.reraise()
+        return record.index, (failure, worker_id, None) if self._route.with_state else failure
+
+    def _open(self, worker_id: int, record: records.Sent) -> Any:
+        message = codec.Message(*record.message)
+        if self._delivery is None or not self._delivery.is_of(message):
+            self._delivery = codec.Delivery(message)
+        item = self._delivery.open()
+        if record.index is not None and not self.yet_to_resume:
+            self.sizes.append((record.index, self._delivery.nbytes))
+            if self.on_cost is not None:
+                self.on_cost(worker_id, Cost(*record.cost))
+        return item

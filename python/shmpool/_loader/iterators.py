@@ -1,0 +1,190 @@
+"""The patches to torch's loader iterators, and taking over a worker as it starts.
+
+Classes are patched in place, because libraries keep references to them and subclass them.
+"""
+
+import inspect
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
+from typing import Any
+
+from torch.utils.data import _utils
+
+from .. import _core, _errors, _log
+from .._diagnostics.watch import AllWorkers
+from .._runtime import runtime
+from . import worker
+from .inbox import Inbox
+from .link import Iterators, Link
+
+_SECONDS_TO_END = 2.0
+
+
+def noting_iterator(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, loader, *args, **kwargs)
+        if self._num_workers > 0:
+            # Decided once, since another thread may switch while the workers are starting.
+            runtime.part(Iterators)[self] = runtime.choice.on
+
+    return __init__
+
+
+def resetting(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
+        if (link := Link.of(self)) is not None:
+            link.begin_epoch()
+        elif runtime.part(Iterators).get(self):
+            _warn_of_unknown_worker()
+        stock(self, *args, **kwargs)
+
+    return _reset
+
+
+def timing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def __next__(self: Any) -> Any:
+        link = Link.of(self)
+        return stock(self) if link is None else link.next(stock, self)
+
+    return __next__
+
+
+def waiting(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _try_get_data(self: Any, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> Any:
+        link = Link.of(self)
+        return stock(self, timeout) if link is None else link.wait(self, timeout)
+
+    return _try_get_data
+
+
+def hiding_workers(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _set_worker_pids(key: int, pids: tuple[int, ...]) -> None:
+        is_ours = _link_by_id(key) is not None
+        stock(key, () if is_ours else pids)
+
+    return _set_worker_pids
+
+
+def closing_link(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _shutdown_workers(self: Any) -> None:
+        link = Link.of(self)
+        if link is None or sys.is_finalizing():
+            stock(self)
+            return
+        try:
+            link.end_epoch()
+            stock(self)
+        finally:
+            link.close()
+
+    return _shutdown_workers
+
+
+def noting_pin_error(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _pin_memory_loop(in_queue: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(in_queue, *args, **kwargs)
+        except BaseException as error:
+            if isinstance(in_queue, Inbox):
+                in_queue.pin_error = error
+            raise
+
+    return _pin_memory_loop
+
+
+def take_over(process: Any) -> tuple[Link, int] | None:
+    """If the process is a loader's worker, make it use the pool. Returns its link and its id."""
+    loop: Any = getattr(process, "_target", None)
+    if getattr(loop, "__name__", None) != "_worker_loop":
+        return None
+    signature = inspect.signature(loop)
+    link = None
+    if all(name in signature.parameters for name in worker.ARGUMENTS):
+        arguments = dict(signature.bind(*process._args, **process._kwargs).arguments)
+        iterators = runtime.part(Iterators)
+        for iterator in iterators.alive():
+            if getattr(iterator, "_worker_result_queue", None) is arguments["data_queue"]:
+                if not iterators[iterator]:
+                    return None
+                link = Link.of(iterator) or _link(iterator, arguments)
+    if link is None:
+        return None
+    worker_id = arguments["worker_id"]
+    link.watch.add(worker_id, process)
+    runtime.part(_ExitGuard)
+    process._config["shmpool_worker"] = worker.EarlyStart(link.watch.stacks, worker_id)
+    arguments.update(data_queue=None, done_event=None)
+    process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}
+    return link, worker_id
+
+
+def _link(iterator: Any, arguments: dict[str, Any]) -> Link | None:
+    queues = arguments["data_queue"], arguments["index_queue"]
+    kinds = [kind for kind in type(iterator).__mro__ if "_try_get_data" in vars(kind)]
+    event = getattr(iterator, "_workers_done_event", None)
+    if not (kinds and isinstance(event, Event) and all(isinstance(each, Queue) for each in queues)):
+        return None
+    iterators = runtime.part(Iterators)
+    settings = runtime.settings()
+    try:
+        pool = runtime.open_batch_pool(settings)
+    except _errors.OutOfSharedMemoryError as error:
+        shortage = error.__cause__
+        if not settings.size_is_default or getattr(shortage, "limit", None) != "file_size":
+            raise
+        iterators[iterator] = False
+        runtime.warn_once("ulimit -f", lambda: "the pool is off, because ulimit -f is under 4 MiB.")
+        return None
+    runtime.choice.settings = runtime.choice.settings or settings
+    _patch_class(kinds[-1])
+    try:
+        settings = settings._replace(directory=runtime.batch_directory)
+        return Link(iterator, pool, settings, with_state="worker_state" in arguments)
+    except _core.Shortage as shortage:
+        raise runtime.no_room(shortage, "add a loader to the pool", 0) from None
+
+
+def _patch_class(kind: Any) -> None:
+    """Each class of iterator, torch's or torchdata's, is patched when it is first seen."""
+    if kind not in runtime.patched_iterators:
+        runtime.patched_iterators.add(kind)
+        kind._try_get_data = waiting(kind._try_get_data)
+        kind._shutdown_workers = closing_link(kind._shutdown_workers)
+
+
+def _link_by_id(key: int) -> Link | None:
+    found = [each for each in runtime.part(Iterators).alive() if id(each) == key]
+    return Link.of(found[0]) if found else None
+
+
+def _warn_of_unknown_worker() -> None:
+    runtime.warn_once(
+        "unknown worker",
+        lambda: (
+            "a loader runs workers that shmpool does not recognise, because it has a worker"
+            " function or a multiprocessing library of its own. Its batches go through an ordinary"
+            " queue, which is slower, and its failures are not explained."
+        ),
+    )
+
+
+class _ExitGuard:
+    """At exit, multiprocessing sends workers SIGTERM and waits for them, however long it takes."""
+
+    def __init__(self) -> None:
+        _log.at_exit(self._end_workers)
+
+    @staticmethod
+    def _end_workers() -> None:
+        workers: list[BaseProcess] = runtime.part(AllWorkers).started()
+        for process in workers:
+            process.terminate()
+        deadline = time.monotonic() + _SECONDS_TO_END
+        while time.monotonic() < deadline and any(process.is_alive() for process in workers):
+            time.sleep(0.002)
+        for process in workers:
+            process.kill()

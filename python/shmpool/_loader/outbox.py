@@ -1,0 +1,180 @@
+"""The worker's end of a loader, which stands in for its result queue.
+
+It pickles and sends on the worker's own thread. Stock torch does so on a daemon thread, where an
+error never reaches the trainer, and which aborts the worker if it is inside torch at exit.
+
+A batch is pickled in put(), but sent in flush(), once the worker's loop has dropped it. A block
+that is free of references by then is the batch's alone, and needs no copy.
+"""
+
+import gc
+import itertools
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch._utils import ExceptionWrapper
+
+from .. import _core
+from .._diagnostics import advice
+from .._diagnostics.activity import Activity, Cost
+from .._runtime import WorkerRole, runtime
+from .._transport import batches, codec
+from . import records
+from .records import Answer
+from .route import Route
+
+
+class _Packed(NamedTuple):
+    index: int | None  # type: ignore[assignment]
+    packer: _core.Packer
+    pickled_type: str | None
+
+
+class Clock:
+    """Notes each change of activity in the pool's header, and adds up the time of each."""
+
+    def __init__(self, member: _core.Member) -> None:
+        self.member = member
+        self.batch = -1
+        self.spent = [0] * len(Activity)
+        self._activity, self._since = Activity.STARTING, member.note(Activity.STARTING, -1)
+
+    def switch(self, activity: Activity) -> None:
+        now = self.member.note(activity, self.batch)
+        self.spent[self._activity] += now - self._since
+        self._activity, self._since = activity, now
+
+
+class Outbox:
+    def __init__(self, route: Route, worker_id: int, must_stop: Callable[[], bool]) -> None:
+        self._route, self._worker_id, self._must_stop = route, worker_id, must_stop
+        self._requests = itertools.count(1)
+        self._packed: _Packed | None = None
+        self._large_pickles = 0
+        # Both are set once the worker has started. If that fails, it sends only the error.
+        self.clock: Clock
+        self.role: WorkerRole
+
+    def put(self, item: tuple[Any, Any]) -> None:
+        self.flush()
+        key, result = item
+        index = key if isinstance(key, int) else None
+        batch = result[0] if self._route.with_state and index is not None else result
+        if isinstance(batch, ExceptionWrapper):
+            self._fail(index, batch)
+            return
+        try:
+            self.clock.switch(Activity.SENDING)
+            packer = batches.pack(item)
+            self._packed = _Packed(index, packer, self._look_into(packer, batch))
+        except Exception:
+            self._fail(index, self._wrapper())
+
+    def flush(self) -> None:
+        packed, self._packed = self._packed, None
+        if packed is None:
+            return
+        packer, size = packed.packer, 0
+        try:
+            try:
+                is_filled = self._fill(packer, packed.index)
+            except _core.Shortage as shortage:
+                size, directory = packer.size(), self._route.settings.directory
+                action = "allocate {} for a batch"
+                raise runtime.no_room(shortage, action, shortage.request, directory) from None
+            if not is_filled:
+                return
+            message = codec.seal(packer, self._route.channel)
+        except Exception:
+            self._fail(packed.index, self._wrapper(), size)
+            return
+        self._send(records.Sent(packed.index, tuple(message), self._cost(packed)))
+
+    def remark(self, text: str) -> None:
+        self._write(records.Remark(text))
+
+    def close(self) -> None:
+        """What is unsent when a loader shuts down is not wanted."""
+
+    cancel_join_thread = close
+
+    def _fill(self, packer: _core.Packer, index: int | None) -> bool:
+        """Find room for the whole batch. Returns False if the loader shuts down meanwhile."""
+        role = self.role
+        if index is None:
+            return packer.fill(role.pool, None)
+        role.largest_batch = max(role.largest_batch, packer.size())
+        if packer.fill(role.pool, role.spare()):
+            return True
+        self.clock.switch(Activity.WAITING)
+        try:
+            return self._wait_for_room(packer, index)
+        finally:
+            self.clock.switch(Activity.SENDING)
+
+    def _wait_for_room(self, packer: _core.Packer, index: int) -> bool:
+        """The trainer answers when it needs this batch. inbox.py has its half of the protocol."""
+        role, request, began = self.role, next(self._requests), time.monotonic()
+        self._write(records.Blocked(index, request, packer.size(), None))
+        has_told_why = False
+        while not self._must_stop():
+            answer = Answer.read(self.clock.member.answer, request)
+            pool = runtime.open_sharing_pool() if answer is Answer.GO_AROUND else role.pool
+            try:
+                if packer.fill(pool or role.pool, None if answer else role.spare()):
+                    return True
+            except _core.Shortage as shortage:
+                if answer is not Answer.GO_FIRST:
+                    raise
+                if not has_told_why:
+                    has_told_why = True
+                    if shortage.limit != "max_size":
+                        gc.collect()
+                        _core.give_back_arena()
+                    self._write(records.Blocked(index, request, packer.size(), shortage.limit))
+            time.sleep(min(0.0005 + (time.monotonic() - began) / 20, 0.02))
+        return False
+
+    def _look_into(self, packer: _core.Packer, batch: object) -> str | None:
+        """Pickling a second time is slow, so it is done for few batches, and only for the log."""
+        if not self._route.settings.log or packer.pickled_bytes < advice.LARGE_PICKLE:
+            return None
+        self._large_pickles += 1
+        return advice.heaviest_pickled_type(batch) if self._large_pickles % 16 == 1 else None
+
+    def _cost(self, packed: _Packed) -> tuple[Any, ...]:
+        clock, packer = self.clock, packed.packer
+        clock.switch(Activity.IDLE)
+        spent, clock.spent = clock.spent, [0] * len(Activity)
+        cost = Cost(
+            spent[Activity.DATASET],
+            spent[Activity.COLLATE],
+            spent[Activity.SENDING],
+            spent[Activity.WAITING],
+            packer.uncopied_bytes,
+            packer.copied_bytes,
+            packer.pickled_bytes,
+            packed.pickled_type,
+        )
+        return tuple(cost)
+
+    def _wrapper(self) -> ExceptionWrapper:
+        where = f"while DataLoader worker process {self._worker_id} was sending a batch"
+        return ExceptionWrapper(where=where)
+
+    def _fail(self, index: int | None, failure: ExceptionWrapper, refused_bytes: int = 0) -> None:
+        try:
+            pickled = pickle.dumps(failure)
+        except Exception:  # a class defined inside a function; the text still names it
+            failure.exc_type = RuntimeError
+            pickled = pickle.dumps(failure)
+        self._send(records.Failed(index, pickled, refused_bytes))
+
+    def _send(self, record: records.Record) -> None:
+        self._route.unread.acquire()
+        self._write(record)
+
+    def _write(self, record: records.Record) -> None:
+        records.write(self._route.writer, self._worker_id, record, self._must_stop)

@@ -1,0 +1,106 @@
+"""The trainer's answers to workers that are waiting for room in the pool.
+
+A worker sends a prefetched batch only if that leaves room for two more. Otherwise it waits, and is
+answered when the trainer needs that very batch. So a full pool slows a loader down, and an error
+comes only when waiting cannot help.
+"""
+
+import gc
+import time
+from collections.abc import Callable
+
+from .. import _core, _errors
+from .._config import Settings
+from .._diagnostics.watch import Watch
+from .._runtime import runtime
+from .records import Answer, Blocked
+
+_GRACE = 1.0  # seconds in which another thread of the program may still let go of a batch
+
+
+class Room:
+    def __init__(self, watch: Watch, settings: Settings, parked_bytes: Callable[[], int]) -> None:
+        self._watch, self._settings, self._parked_bytes = watch, settings, parked_bytes
+        self.blocked: dict[int, Blocked] = {}
+        self._answered: Blocked | None = None
+        self._deadline: float | None = None  # for the batch that is needed; None after a success
+        self._gone_around = self._shared_before = 0
+
+    def note_arrival(self, worker_id: int, fitted: bool) -> None:
+        if self.blocked.pop(worker_id, None) is not None and fitted:
+            self._deadline = None
+
+    def answer(self, needed: int | None) -> None:
+        """The trainer is waiting for batch `needed`, or for any if that is None."""
+        waiting = [each for each in self.blocked.items() if needed in (None, each[1].index)]
+        if not waiting:
+            return
+        worker_id, blocked = min(waiting, key=lambda each: each[1].index)
+        member = self._watch.pool.member(self._watch.workers[worker_id].pid or 0)
+        if member is None:
+            del self.blocked[worker_id]  # it has died, and must not stand in the others' way
+        elif blocked is not self._answered and (answer := self._decide(blocked)):
+            member.answer, self._answered = answer.to(blocked.request), blocked
+
+    def turn_all_away(self) -> None:
+        """For the batches of an epoch that was left early, which nobody wants."""
+        for worker_id, blocked in self.blocked.items():
+            if member := self._watch.pool.member(self._watch.workers[worker_id].pid or 0):
+                member.answer = Answer.GIVE_UP.to(blocked.request)
+
+    def warn(self, blocked: Blocked) -> None:
+        most = self._settings.max_size
+        if most is not None and blocked.size > most:
+            return  # the error that is coming says it all
+        limit = "memory" if most is None else f"max_size={_errors.amount(most)}, or memory,"
+        runtime.warn_once(
+            "held back",
+            lambda: (
+                f"prefetching is being held back, because {limit} leaves too little room for"
+                f" batches of {_errors.amount(blocked.size)}. The loader may be slower for it. To"
+                " avoid that, raise the limit, keep fewer batches, or lower prefetch_factor."
+            ),
+        )
+
+    def account_for(self, refused_bytes: int) -> str:
+        held = self._held_in_pool()
+        in_flight = max(0, self._watch.pool.stats().used_bytes - held)
+        return _errors.who_filled_the_pool(held + self._held_around(), in_flight, refused_bytes)
+
+    def _decide(self, blocked: Blocked) -> Answer:
+        if blocked.limit is None:
+            return Answer.GO_FIRST
+        most = self._capacity(blocked)
+        if blocked.limit == "max_size" and blocked.size > most:
+            return Answer.GIVE_UP
+        if self._deadline is None and not self._would_fit(blocked, most):
+            gc.collect()  # batches in reference cycles wait for the collector
+            self._deadline = time.monotonic() + _GRACE
+            return Answer.NONE
+        if self._would_fit(blocked, most):
+            if self._gone_around == 0:
+                self._shared_before = _received(runtime.sharing_pool)
+            self._gone_around += blocked.size
+            return Answer.GO_AROUND
+        return Answer.GIVE_UP if time.monotonic() >= (self._deadline or 0) else Answer.NONE
+
+    def _capacity(self, blocked: Blocked) -> int:
+        """What batches may take in all, where the sharing pool is not under the same limit."""
+        if blocked.limit == "max_size":
+            return self._watch.pool.max_size()
+        return self._watch.pool.stats().reserved_bytes if blocked.limit == "file_system" else 0
+
+    def _would_fit(self, blocked: Blocked, most: int) -> bool:
+        """Were it not for the batches that come after it."""
+        return self._held_in_pool() + self._held_around() + blocked.size <= most
+
+    def _held_in_pool(self) -> int:
+        return max(0, self._watch.pool.received_bytes() - self._parked_bytes())
+
+    def _held_around(self) -> int:
+        """At most this much of the batches that went through the sharing pool is still kept."""
+        return min(self._gone_around, max(0, _received(runtime.sharing_pool) - self._shared_before))
+
+
+def _received(pool: _core.Pool | None) -> int:
+    return 0 if pool is None else pool.received_bytes()

@@ -1,0 +1,136 @@
+"""A loader's worker: torch's own loop, run with stand-ins for its queues and its callbacks."""
+
+import inspect
+import queue
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .. import _core
+from .._descriptor import Descriptor
+from .._diagnostics import deaths
+from .._diagnostics.activity import Activity
+from .._diagnostics.stacks import Stacks
+from .._runtime import runtime
+from . import records
+from .outbox import Clock, Outbox
+from .route import Route
+
+ARGUMENTS = ("collate_fn", "data_queue", "done_event", "index_queue", "init_fn", "worker_id")
+
+
+class EarlyStart:
+    """Unpickled before a spawned worker's dataset, so that a failure there can be reported."""
+
+    def __init__(self, stacks: Stacks | None, worker_id: int) -> None:
+        self.stacks, self.worker_id = stacks, worker_id
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.stacks is not None:
+            self.stacks.capture_failed_start(self.worker_id)
+
+
+def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """The target of the worker's process. `arguments` are the loop's, by name."""
+    worker = _Worker(route, arguments)
+    call = inspect.signature(loop).bind_partial()
+    call.arguments.update(
+        arguments,
+        collate_fn=worker.collate,
+        data_queue=worker.outbox,
+        done_event=route.done,
+        index_queue=worker,
+        init_fn=worker.start,
+    )
+    try:
+        loop(*call.args, **call.kwargs)
+    except KeyboardInterrupt:
+        worker.is_interrupted = True
+    if worker.is_interrupted and not route.done.is_set():
+        raise SystemExit(deaths.INTERRUPTED)
+
+
+class _Worker:
+    """It is also the stand-in for the queue of indices."""
+
+    def __init__(self, route: Route, arguments: dict[str, Any]) -> None:
+        self._route = route
+        self._collate_fn, self._init_fn = arguments["collate_fn"], arguments["init_fn"]
+        self._indices = arguments["index_queue"]
+        self._has_indices = records.Readiness(self._indices._reader.fileno())
+        self._has_started = self.is_interrupted = False
+        self.outbox = Outbox(route, arguments["worker_id"], self._must_stop)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            # A persistent worker sits a Ctrl-C out, so that a trainer which catches it can go on.
+            is_persistent = arguments.get("persistent_workers")
+            signal.signal(signal.SIGINT, (lambda *_: None) if is_persistent else self._interrupt)
+
+    def start(self, worker_id: int) -> None:
+        """Run as the worker's ``init_fn``, whose errors torch delivers as the first batch."""
+        route, headroom = self._route, runtime.headroom()
+        # Torch has just installed handlers. Its one for SIGTERM would hide that signal's name.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if route.stacks is not None:
+            route.stacks.capture(worker_id)
+        try:
+            if isinstance(route.pool, Descriptor):
+                route.pool = _core.Pool.attach(headroom, route.pool.fd)
+            member = route.pool.serve(route.trainer, worker_id)
+        except _core.Shortage as shortage:
+            raise runtime.no_room(shortage, "add a worker to the pool", 0) from None
+        self.outbox.clock = Clock(member)
+        self.outbox.role = runtime.become_worker(route.pool, route.settings.directory)
+        self._has_started = True
+        for remark in _core.start_worker_memory(headroom, route.settings.worker_cache):
+            if route.settings.log:
+                self.outbox.remark(remark)
+        if self._init_fn is not None:
+            self._init_fn(worker_id)
+
+    def collate(self, samples: Any) -> Any:
+        clock, role = self.outbox.clock, self.outbox.role
+        if runtime.worker is not role:  # in a process that the dataset has forked
+            return self._collate_fn(samples)
+        clock.switch(Activity.COLLATE)
+        role.pool.begin_collate(role.spare())
+        try:
+            return self._collate_fn(samples)
+        finally:
+            _core.end_collate()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if not self._has_started:
+            return self._indices.get(block, timeout)
+        self.outbox.flush()
+        clock = self.outbox.clock
+        if not self._has_indices.within(0):
+            clock.switch(Activity.IDLE)
+            self._wait(time.monotonic() + (timeout or 0) if timeout or not block else None)
+        task = self._indices.get()
+        if type(task) is tuple:
+            _core.end_batch()
+            clock.batch = task[0]
+            clock.switch(Activity.DATASET)
+        return task
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._indices, name)
+
+    def _wait(self, deadline: float | None) -> None:
+        while not self._has_indices.within(0.5):
+            if not self._trainer_lives():
+                raise SystemExit(0)
+            if deadline is not None and time.monotonic() >= deadline:
+                raise queue.Empty
+
+    def _trainer_lives(self) -> bool:
+        return not self._has_started or bool(self._route.pool.process_lives(self._route.trainer))
+
+    def _must_stop(self) -> bool:
+        return self._route.done.is_set() or not self._trainer_lives()
+
+    def _interrupt(self, *_: object) -> None:
+        self.is_interrupted = True
+        raise KeyboardInterrupt

@@ -1,0 +1,226 @@
+"""Every change that shmpool makes to torch and multiprocessing, and what each relies on.
+
+The check that this release of torch fits, and the list in docs/patches.md, both come from here.
+Patches stay for good, and pass straight through while the pool is off.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+from . import _compat, _processes, _storage
+from ._loader import iterators, worker
+from ._queues import pipes, queues, tasks
+from ._runtime import runtime
+from ._transport import sharing
+
+
+class Patch(NamedTuple):
+    name: str  # written as _compat.py describes
+    make: Callable[[Any], Any] | None  # from the original; None if it is applied elsewhere
+    why: str
+    needs: tuple[str, ...] = ()
+    applies: bool = True
+
+
+def _within(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(owner + name for name in names.split())
+
+
+_STORAGE = "torch:UntypedStorage."
+_REDUCTIONS = "torch.multiprocessing.reductions:"
+_BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_QUEUE = "multiprocessing.queues:Queue"
+_BEFORE_2_12 = not _compat.MOVES_IN_PLACE
+
+PATCHES = (
+    Patch(
+        "torch.multiprocessing:set_sharing_strategy",
+        None,
+        "Accepts the name `shmpool`. Its code is swapped in place, for scripts that imported it"
+        " by name before they imported shmpool.",
+        _within("torch.multiprocessing:", "_all_sharing_strategies _sharing_strategy"),
+    ),
+    Patch(
+        _STORAGE + "_new_shared",
+        _storage.new_shared,
+        "Makes a new shared storage in a pool, as default collate asks.",
+        _within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
+    ),
+    Patch(
+        _STORAGE + "share_memory_",
+        _storage.share_memory,
+        "Moves a private storage into the sharing pool, and leaves a pool's storage where it is.",
+        ("torch:_C.StorageBase.is_shared",),
+    ),
+    Patch(_STORAGE + "is_shared", _storage.is_shared, "Is true of a pool's storage."),
+    Patch(
+        _STORAGE + "_share_fd_cpu_",
+        _storage.moving_to_a_file("descriptor", "upgrade to torch 2.12 or later"),
+        "Checks that `/dev/shm` has room, when torch's own way is used.",
+        (_STORAGE + "_get_shared_fd", _REDUCTIONS + "StorageWeakRef.expired"),
+    ),
+    Patch(
+        _STORAGE + "_share_filename_cpu_",
+        _storage.moving_to_a_file("name", "stop selecting the file_system strategy"),
+        "Does the same for the `file_system` strategy.",
+    ),
+    Patch(
+        "torch:Tensor.share_memory_",
+        _storage.moving_tensor_first,
+        "Before torch 2.12 only: gives a tensor a pool's storage, if nothing else sees its own.",
+        ("torch:_C._storage_Use_Count",),
+        _BEFORE_2_12,
+    ),
+    Patch(
+        _REDUCTIONS + "reduce_tensor",
+        _storage.moving_tensor_first,
+        "Before torch 2.12 only: does the same for a tensor that is sent.",
+        applies=_BEFORE_2_12,
+    ),
+    Patch(
+        _REDUCTIONS + "reduce_storage",
+        sharing.storage_reducer,
+        "Sends a storage as a handle.",
+        (_STORAGE + "_shared_incref", *_within(_REDUCTIONS, "shared_cache rebuild_storage_filename")),
+    ),
+    Patch(
+        "multiprocessing.reduction:ForkingPickler.dumps",
+        sharing.pickler_dumps,
+        "Sends all the tensors of a message under one handle.",
+        (
+            "multiprocessing.reduction:ForkingPickler._extra_reducers",
+            *_within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
+            *_within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
+        ),
+    ),
+    Patch("multiprocessing.connection:Pipe", pipes.with_channels, "Opens the pipe's channels."),
+    Patch(
+        "multiprocessing.connection:Connection.send",
+        pipes.sending,
+        "Makes the channel the owner of the message.",
+    ),
+    Patch("multiprocessing.connection:Connection.close", pipes.closing, "Releases the channel."),
+    Patch(
+        "multiprocessing.connection:reduce_connection",
+        pipes.connection_reducer,
+        "Sends the channel along with the pipe's end.",
+    ),
+    Patch(
+        "multiprocessing.connection:arbitrary_address",
+        _processes.short_address,
+        "Lets the sockets of a forkserver or a manager work in a `TMPDIR` of any length.",
+    ),
+    Patch(
+        _QUEUE + ".put",
+        queues.putting,
+        "Pickles on the caller's thread, so that a shortage is raised there.",
+        (
+            "multiprocessing.queues:_ForkingPickler",
+            "threading:Condition#_waiters",
+            *_within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
+            *_within(_QUEUE + "#", "_reader _writer _sem _wlock _send_bytes _closed _close"),
+            *_within(_QUEUE + "#", "_thread _buffer _notempty"),
+        ),
+    ),
+    Patch(
+        "multiprocessing.queues:JoinableQueue.put",
+        queues.putting,
+        "Does the same.",
+        _within("multiprocessing.queues:JoinableQueue#", "_cond _unfinished_tasks"),
+    ),
+    Patch(
+        "multiprocessing.queues:SimpleQueue.put",
+        queues.simple_putting,
+        "Makes the channel the owner of the message.",
+        _within("concurrent.futures.process:", "_CallItem _ResultItem"),
+    ),
+    Patch(
+        "multiprocessing.pool:worker",
+        tasks.pool_worker,
+        "Fails one task if its result cannot be sent or received.",
+    ),
+    Patch(
+        "multiprocessing.pool:Pool._handle_tasks",
+        tasks.pool_task_handler,
+        "Fails one task if its arguments cannot be received.",
+    ),
+    Patch(
+        "multiprocessing.process:BaseProcess.start",
+        _processes.starting,
+        "Passes on the strategy and the pools, and gives a loader's worker its stand-ins.",
+        (
+            *_within("multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"),
+            *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
+            *_within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
+            "multiprocessing.synchronize:Event#_flag",
+            *_within("multiprocessing.synchronize:Semaphore#", "_semlock _get_value"),
+            _QUEUE + "#_is_zero",
+            "multiprocessing.connection:_WaitSelector",
+            "torch._utils:ExceptionWrapper.reraise",
+        ),
+    ),
+    Patch(
+        "multiprocessing.util:spawnv_passfds",
+        _processes.closing_childs_end,
+        "Turns the death of a child that is reading its arguments from a hang into an error.",
+        ("multiprocessing.popen_spawn_posix:Popen#_fds",),
+    ),
+    Patch(
+        _BASE_ITERATOR + ".__init__",
+        iterators.noting_iterator,
+        "Decides, once for each iterator, whether it uses the pool.",
+        _within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
+    ),
+    Patch(_BASE_ITERATOR + "._reset", iterators.resetting, "Notes the start of an epoch."),
+    Patch(_BASE_ITERATOR + ".__next__", iterators.timing, "Notes how long the loop waits."),
+    Patch(
+        _ITERATOR + "._try_get_data",
+        None,
+        "Waits for a result, and names the cause of a death or a stall. The same method of"
+        " another class of iterator, such as torchdata's, is patched when that class is first used.",
+        _within(_ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
+    ),
+    Patch(
+        _ITERATOR + "._shutdown_workers",
+        None,
+        "Drops the unread batches. Other classes of iterator are patched in the same way.",
+    ),
+    Patch(
+        "torch.utils.data._utils.signal_handling:_set_worker_pids",
+        iterators.hiding_workers,
+        "Keeps torch's `SIGCHLD` handler from raising a worker's death outside `next()`.",
+    ),
+    Patch(
+        "torch.utils.data._utils.pin_memory:_pin_memory_loop",
+        iterators.noting_pin_error,
+        "Keeps the exception that ends the pin-memory thread.",
+    ),
+)
+
+
+def check() -> None:
+    """Raise RuntimeError unless every patch fits. Nothing is patched before this has passed."""
+    for patch in PATCHES:
+        for name in (patch.name, *patch.needs) if patch.applies else ():
+            if not runtime.originals and not _compat.exists(name):
+                raise _compat.misfit(name)
+
+
+def apply() -> None:
+    for patch in PATCHES:
+        module, _, path = patch.name.partition(":")
+        if patch.make is None or not patch.applies or patch.name in runtime.originals:
+            continue
+        parent, _, attribute = path.rpartition(".")
+        owner = _compat.find(f"{module}:{parent}")
+        found = inspect.getattr_static(owner, attribute)
+        is_wrapped = isinstance(found, classmethod | staticmethod)
+        stock = runtime.originals[patch.name] = found.__func__ if is_wrapped else found
+        replacement = functools.wraps(stock)(patch.make(stock))
+        setattr(owner, attribute, type(found)(replacement) if is_wrapped else replacement)
+        reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+        reducers.update({kind: replacement for kind, each in reducers.items() if each is stock})

@@ -1,0 +1,1 @@
+"""The pipes, queues and task pools of multiprocessing, as carriers of messages."""

@@ -1,0 +1,45 @@
+"""The figures of this process's pools."""
+
+import dataclasses
+
+from . import _storage
+from ._runtime import runtime
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Bytes are payload; the tables come on top.
+
+    The first five fields are about the batches of a process and its workers, and they alone decide
+    equality. The others are about all other sharing in its family of processes.
+    """
+
+    __module__ = "shmpool"
+
+    reserved_bytes: int = 0
+    used_bytes: int = 0
+    peak_used_bytes: int = 0
+    live_blocks: int = 0
+    allocations: int = 0
+    shared_reserved_bytes: int = dataclasses.field(default=0, compare=False)
+    shared_used_bytes: int = dataclasses.field(default=0, compare=False)
+    shared_live_blocks: int = dataclasses.field(default=0, compare=False)
+
+
+def stats() -> Stats:
+    """Return the figures of the pools, which are all zero before there is one."""
+    _storage.release_left_behind()
+    batches = runtime.batch_pool and runtime.batch_pool.stats()
+    shared = runtime.sharing_pool and runtime.sharing_pool.stats()
+    figures = {}
+    for field in dataclasses.fields(Stats):
+        name = field.name.removeprefix("shared_")
+        figures[field.name] = getattr(batches if name == field.name else shared, name, 0)
+    return Stats(**figures)
+
+
+def trim() -> None:
+    """Give free memory above ``size`` back to the system now."""
+    _storage.release_left_behind()
+    for pool in filter(None, (runtime.batch_pool, runtime.sharing_pool)):
+        pool.trim()

@@ -1,0 +1,174 @@
+"""Torch's storages: making shared ones in a pool, and moving private ones into it.
+
+A storage that no pool can take falls back to torch's own way, with a file for each storage.
+"""
+
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.multiprocessing import reductions
+
+from . import _core, _errors
+from ._compat import MOVES_IN_PLACE
+from ._runtime import runtime
+
+Storage = torch.UntypedStorage
+
+STRATEGY = "shmpool"
+SHARE = "reserve {} for a shared tensor"
+_CPU = torch.device("cpu")
+
+
+def is_selected() -> bool:
+    """Whether the pool serves more than batches."""
+    return runtime.choice.on and torch.multiprocessing._sharing_strategy == STRATEGY
+
+
+def view_of(
+    storage: Storage, dtype: torch.dtype, start: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, start, shape, strides)
+
+
+def for_a_batch(size: int) -> Storage:
+    """In a worker. This never waits or fails, since workers could deadlock on half-built batches."""
+    worker = runtime.worker
+    block = worker.pool.allocate_ahead(size, worker.spare(size)) if worker and size else None
+    return Storage(size, device=_CPU) if block is None else _core.storage_for_one_batch(block)
+
+
+def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
+    """How torch itself shares this storage. A mapped ordinary file has neither."""
+    if not _is_mapped(storage):
+        return None
+    try:
+        return "descriptor" if storage._get_shared_fd() >= 0 else None  # type: ignore[attr-defined]
+    except RuntimeError:
+        return "name"
+
+
+def reduce_as_torch_does(storage: Storage) -> Any:
+    # Torch would copy it to a descriptor, and cut it off from those who have it by name.
+    if runtime.choice.on and storage.device == _CPU and torchs_kind(storage) == "name":
+        name = storage._share_filename_cpu_()
+        storage._shared_incref()
+        reductions.shared_cache[name[1]] = reductions.StorageWeakRef(storage)
+        return reductions.rebuild_storage_filename, (type(storage), *name)
+    return runtime.originals["torch.multiprocessing.reductions:reduce_storage"](storage)
+
+
+def move_if_unseen(tensor: torch.Tensor) -> None:
+    """Before torch 2.12: give a tensor a pool storage, if nothing else can see its old one."""
+    if not (is_selected() and tensor.is_cpu and tensor.layout is torch.strided):
+        return
+    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return
+    storage, unseen = tensor.untyped_storage(), torch.empty(1, device=_CPU)
+    reference = unseen.untyped_storage()
+    if _can_stay(storage) or _core.block_of(storage) is not None:
+        return
+    # It must have no more users, in C++ or in Python, than the storage of a new tensor has.
+    count = torch._C._storage_Use_Count
+    if count(storage._cdata) > count(reference._cdata):
+        return
+    if sys.getrefcount(storage) > sys.getrefcount(reference):
+        return
+    if (pool := runtime.open_sharing_pool()) is not None:
+        moved = _shared(_core.copy_into, pool, storage)
+        if moved is not None:
+            form = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = view_of(moved, *form)
+
+
+def release_left_behind() -> None:
+    """Let go of the blocks of storages that were made to move out of a pool, and are gone now."""
+    for reference in list(runtime.left_behind):
+        if reference.expired():
+            runtime.left_behind.pop(reference, None)
+
+
+def new_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+        if size and torch.device(device).type == "cpu":
+            if runtime.worker is not None:
+                return for_a_batch(size)
+            if is_selected() and (pool := runtime.open_sharing_pool()) is not None:
+                storage = _shared(_core.new_storage, pool, size)
+                if storage is not None:
+                    return storage
+        return stock(cls, size, device=device)
+
+    return _new_shared
+
+
+def share_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
+        if _core.keep_shared(self):
+            return self
+        if MOVES_IN_PLACE and is_selected() and not _can_stay(self):
+            pool = runtime.open_sharing_pool()
+            if pool is not None and _shared(_core.move_into, pool, self):
+                return self
+        return stock(self, *args, **kwargs)
+
+    return share_memory_
+
+
+def moving_tensor_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def share(tensor: torch.Tensor) -> Any:
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_leaf:
+            move_if_unseen(tensor)
+        return stock(tensor)
+
+    return share
+
+
+def is_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self: stock(self) or _core.block_of(self) is not None
+
+
+def moving_to_a_file(kind: str, way_out: str) -> Callable[[Any], Callable[..., Any]]:
+    def patch(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def share(self: Storage, *args: Any, **kwargs: Any) -> Any:
+            # Torch leaves a mapped file where it is when asked for a descriptor.
+            stays = _can_stay(self) and torchs_kind(self) in (kind, None)
+            if runtime.choice.on and not stays:
+                _require_dev_shm(self.nbytes(), way_out)
+            if (block := _core.block_of(self)) is not None:  # a numpy view may still see it
+                release_left_behind()
+                runtime.left_behind[reductions.StorageWeakRef(self)] = block
+            return stock(self, *args, **kwargs)
+
+        return share
+
+    return patch
+
+
+def _is_mapped(storage: Storage) -> bool:
+    return bool(torch._C.StorageBase.is_shared(storage))  # type: ignore[attr-defined]
+
+
+def _can_stay(storage: Storage) -> bool:
+    return storage.device != _CPU or storage.nbytes() == 0 or _is_mapped(storage)
+
+
+def _shared(make: Callable[[_core.Pool, Any], Any], pool: _core.Pool, source: Any) -> Any:
+    try:
+        return make(pool, source)
+    except _core.Shortage as shortage:
+        raise runtime.no_room(shortage, SHARE, shortage.request) from None
+
+
+def _require_dev_shm(size: int, way_out: str) -> None:
+    """Stock torch may not reserve its file, and then dies of SIGBUS while it copies."""
+    total, _, free = shutil.disk_usage("/dev/shm")
+    if total and size > free:
+        raise _errors.OutOfSharedMemoryError(
+            f"shmpool could not move {_errors.amount(size)} ({size} bytes) to shared memory:"
+            f" /dev/shm has {_errors.amount(free)} free of {_errors.amount(total)}. To make room,"
+            f" enlarge it (docker run --shm-size), or {way_out}, so that the pool is used."
+        )

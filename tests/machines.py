@@ -11,8 +11,8 @@ class Machine:
         self.root = root
         self.host(64 * GIB, 60 * GIB)
 
-    def memory(self):
-        return _core.Headroom(str(self.root))
+    def memory(self, check=True):
+        return _core.Headroom(str(self.root), check=check)
 
     def write(self, path, text):
         file = self.root / path
@@ -21,9 +21,10 @@ class Machine:
         (draft := file.with_suffix(".new")).write_text(f"{text}\n")
         draft.replace(file)
 
-    def host(self, total, available, kills=0):
-        lines = f"MemTotal: {total >> 10} kB\nMemFree: 1 kB\nMemAvailable:   {available >> 10} kB"
-        self.write("proc/meminfo", lines)
+    def host(self, total, available, kills=0, **others):
+        sizes = {"MemTotal": total, "MemFree": 1024, "MemAvailable": available, **others}
+        lines = [f"{name}:   {size >> 10} kB" for name, size in sizes.items() if size is not None]
+        self.write("proc/meminfo", "\n".join(lines))
         self.write("proc/vmstat", f"pgfault 9\noom_kill {kills}")
 
     def join(self, version, path="/job", mount_root="/"):
@@ -41,6 +42,15 @@ class Machine:
             mounts = f"30 25 0:26 {mount_root} /sys/fs/cgroup rw shared:5 - cgroup2 cgroup2 rw"
         self.write("proc/self/mountinfo", f"22 1 8:1 / / rw - ext4 /dev/sda1 rw\n{mounts}")
 
+    def zfs(self, size, least):
+        rows = {"c_min": least, "size": size, "l2_size": 7}
+        lines = [f"{name:32}4    {value}" for name, value in rows.items()]
+        self.write("proc/spl/kstat/zfs/arcstats", "\n".join(["name  type data", *lines]))
+
+    def set(self, name, value, path="job"):
+        """Write one file of a cgroup."""
+        self.write(f"sys/fs/cgroup/{'memory/' if self.version == 1 else ''}{path}/{name}", value)
+
     def group(self, limit, charged, cache=0, kills=0, path="job", inherited=NO_LIMIT_V1):
         # "cache" and "file" include shared memory, which cannot be reclaimed.
         lists = f"inactive_file {cache - cache // 4}\n{{}}active_file {cache // 4}"
@@ -55,6 +65,7 @@ class Machine:
         else:
             at = f"sys/fs/cgroup/{path}"
             self.write(f"{at}/memory.max", limit or "max")
+            self.write(f"{at}/memory.high", "max")
             self.write(f"{at}/memory.current", charged)
             self.write(f"{at}/memory.stat", f"file {charged}\n" + lists.format(""))
             self.write(f"{at}/memory.events", f"oom 7\noom_kill {kills}\noom_group_kill 0")

@@ -9,12 +9,12 @@
 #include <string_view>
 #include <system_error>
 
+#include "bindings/limits.h"
 #include "os/errors.h"
 #include "pool/pool.h"
 #include "worker_memory/spare.h"
 
 namespace py = pybind11;
-using namespace py::literals;
 using namespace shmpool;
 
 namespace {
@@ -43,22 +43,6 @@ void bind_errors(const py::module_& module) {
       py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.what()));
     }
   });
-}
-
-void bind_memory(const py::module_& module) {
-  py::class_<MemoryLimit>(module, "MemoryLimit")
-      .def_readonly("limit", &MemoryLimit::limit)
-      .def_readonly("available", &MemoryLimit::available)
-      .def_readonly("source", &MemoryLimit::source);
-
-  py::class_<Headroom>(module, "Headroom")
-      .def(py::init<std::string>(), "root"_a = "")
-      .def("host", &Headroom::host)
-      .def("cgroup", &Headroom::cgroup)
-      .def("oom_kills", &Headroom::oom_kills)
-      .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
-        return headroom.reserved_file(size).release();
-      });
 }
 
 void bind_pool(const py::module_& module) {
@@ -110,7 +94,7 @@ void bind_pool(const py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
-  bind_memory(module);
+  bind_limits(module);
   bind_pool(module);
   module.def("intercept_malloc", &spare::intercept);
   module.def("keep_spare", [](uintptr_t address) { spare::keep(std::bit_cast<void*>(address)); });

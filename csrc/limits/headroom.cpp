@@ -2,155 +2,187 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cstdlib>
-#include <sstream>
-#include <string_view>
 #include <system_error>
 #include <utility>
 
+#include "limits/text.h"
 #include "os/errors.h"
 
 namespace shmpool {
 namespace {
 
+using text::field;
+
 constexpr uint64_t kStep = 2 << 20;
 constexpr uint64_t kLargestMargin = 512 << 20;
+constexpr uint64_t kNoLimit = uint64_t{1} << 62;  // v1 writes "no limit" as a huge number
 
-std::string text_of(const std::string& path) { return os::read_text(path).value_or(""); }
+uint64_t minus(uint64_t from, uint64_t taken) { return from - std::min(from, taken); }
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
+std::optional<uint64_t> number_in(const std::string& path) { return text::number(text::of(path)); }
+
+// Below the margin of a large request, so that such a request does not itself make memory short.
+uint64_t short_below(uint64_t limit) { return std::min(limit / 10, kLargestMargin); }
+
+// Doubtful memory counts as free here. A cache that fills whatever is left would otherwise keep
+// memory short for good, and would take over all that we gave back.
+bool is_near(const MemoryLimit& room) {
+  return room.available + room.doubtful < short_below(room.limit);
 }
 
-std::optional<uint64_t> number(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  uint64_t value = 0;
-  const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
-  return result.ec == std::errc() ? std::optional(value) : std::nullopt;
+// A few hundredths of a limit are always kernel memory, and explain no refusal.
+void add_doubt(MemoryLimit& room, Doubt doubt, uint64_t size) {
+  if (size < room.limit / 32) return;
+  room.doubt = doubt;
+  room.doubtful = size;
 }
 
-// The number on the line that starts with `key`.
-std::optional<uint64_t> field(const std::string& text, const std::string& key) {
-  const auto at = ("\n" + text).find("\n" + key + " ");
-  if (at == std::string::npos) return {};
-  return number(std::string_view(text).substr(at + key.size()));
-}
-
-bool lists_memory(const std::string& controllers) {
-  return ("," + controllers + ",").find(",memory,") != std::string::npos;
-}
-
-// mountinfo writes a space or a backslash as three octal digits.
-std::string unescaped(std::string path) {
-  for (auto at = path.find('\\'); at != std::string::npos; at = path.find('\\', at + 1)) {
-    path.replace(at, 4, 1, static_cast<char>(std::stoi(path.substr(at + 1, 3), nullptr, 8)));
+// The lowest limit that is set on one cgroup, with nothing yet known about its use.
+std::optional<MemoryLimit> limit_of(const Cgroups& cgroups, const std::string& group) {
+  MemoryLimit room;
+  room.limit = kNoLimit;
+  const auto lower_to = [&](std::optional<uint64_t> limit, const std::string& source) {
+    if (!limit || *limit >= room.limit) return false;
+    room.limit = *limit;
+    room.source = source;
+    return true;
+  };
+  const std::string hard = group + (cgroups.v1 ? "/memory.limit_in_bytes" : "/memory.max");
+  lower_to(number_in(hard), hard);
+  if (!cgroups.v1) {
+    const std::string high = group + "/memory.high";
+    room.throttles = lower_to(number_in(high), high);
+  } else if (room.limit < kNoLimit || cgroups.directories.size() == 1) {
+    // In a container, v1 shows the limit of an unmounted ancestor only in memory.stat.
+    const std::string stat = group + "/memory.stat";
+    lower_to(field(text::of(stat), "hierarchical_memory_limit"), stat);
   }
-  return path == "/" ? "" : path;
+  return room.limit < kNoLimit ? std::optional(room) : std::nullopt;
 }
 
-// The directory of the cgroup at `path`, and those of its ancestors that are mounted.
-std::vector<std::string> directories_of(const std::string& root, const std::string& path, bool v1) {
-  std::vector<std::string> longest;
-  for (const auto& line : split(text_of(root + "/proc/self/mountinfo"), '\n')) {
-    const auto fields = split(line, ' ');
-    const auto dash = std::ranges::find(fields, "-");
-    if (dash - fields.begin() < 6 || fields.end() - dash < 4) continue;
-    if (v1 ? dash[1] != "cgroup" || !lists_memory(dash[3]) : dash[1] != "cgroup2") continue;
-    const std::string top = unescaped(fields[3]);
-    if (!(path + "/").starts_with(top + "/")) continue;
-    std::vector<std::string> found{root + unescaped(fields[4])};
-    for (const auto& name : split(path.substr(top.size()), '/')) {
-      if (!name.empty()) found.insert(found.begin(), found.front() + "/" + name);
-    }
-    if (found.size() > longest.size()) longest = std::move(found);
+uint64_t charged_to(const Cgroups& cgroups, const std::string& group) {
+  return number_in(group + (cgroups.v1 ? "/memory.usage_in_bytes" : "/memory.current")).value_or(0);
+}
+
+// v1 gives a cgroup's kernel memory as one figure. The part of it that exceeds all the
+// unreclaimable kernel memory of the machine can only be reclaimable slab.
+uint64_t surely_reclaimable(uint64_t kernel, const std::string& meminfo) {
+  uint64_t fixed = 0;
+  for (const char* key :
+       {"SUnreclaim:", "KernelStack:", "PageTables:", "SecPageTables:", "Percpu:"}) {
+    fixed += field(meminfo, key).value_or(0) * 1024;
   }
-  return longest;
+  return std::min(minus(kernel, fixed), field(meminfo, "SReclaimable:").value_or(0) * 1024);
+}
+
+// Fills in how much of a cgroup's limit is available.
+MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string& group,
+                     const std::string& root) {
+  const uint64_t charged = charged_to(cgroups, group);
+  const std::string stat = text::of(group + "/memory.stat");
+  const std::string prefix = cgroups.v1 ? "total_" : "";
+  uint64_t cache = field(stat, prefix + "active_file").value_or(0) +
+                   field(stat, prefix + "inactive_file").value_or(0) +
+                   field(stat, "slab_reclaimable").value_or(0);
+  if (stat.empty()) {
+    add_doubt(room, Doubt::kPageCache, charged);
+  } else if (cgroups.v1) {
+    const uint64_t kernel = number_in(group + "/memory.kmem.usage_in_bytes").value_or(0);
+    const uint64_t slab = surely_reclaimable(kernel, text::of(root + "/proc/meminfo"));
+    cache += slab;
+    add_doubt(room, Doubt::kKernelMemory, kernel - slab);
+  }
+  room.available = minus(room.limit, minus(charged, cache));
+  return room;
 }
 
 }  // namespace
 
-Headroom::Headroom(std::string root) : root_(std::move(root)) {
-  // A hybrid host lists both hierarchies, and has its memory controller on v1.
-  std::string path;
-  for (const auto& line : split(text_of(root_ + "/proc/self/cgroup"), '\n')) {
-    const auto fields = split(line, ':');
-    if (fields.size() < 3 || v1_) continue;
-    v1_ = lists_memory(fields[1]);
-    if (v1_ || fields[1].empty()) path = line.substr(fields[0].size() + fields[1].size() + 2);
-  }
-  groups_ = directories_of(root_, path, v1_);
+Headroom::Headroom(std::string root, bool check)
+    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_this_process(root_)) {
   if (const char* ranks = std::getenv("LOCAL_WORLD_SIZE")) {
-    ranks_ = std::clamp<uint64_t>(number(ranks).value_or(1), 1, 1024);
+    ranks_ = std::clamp<uint64_t>(text::number(ranks).value_or(1), 1, 1024);
   }
 }
 
 MemoryLimit Headroom::host() const {
   const std::string source = root_ + "/proc/meminfo";
-  const std::string text = text_of(source);
-  const auto total = field(text, "MemTotal:");
-  const auto available = field(text, "MemAvailable:");
+  const std::string meminfo = text::of(source);
+  const auto total = field(meminfo, "MemTotal:");
+  auto available = field(meminfo, "MemAvailable:");
+  if (!available && !check_) available = field(meminfo, "MemFree:");
   if (!total || !available) {
-    throw std::system_error(ENOENT, std::generic_category(),
-                            "shmpool could not find MemAvailable in " + source);
+    throw std::system_error(
+        ENOENT, std::generic_category(),
+        "shmpool could not find MemAvailable in " + source +
+            (total && check_ ? ". Set SHMPOOL_MEMORY_CHECK=0 to do without it" : ""));
   }
-  return {.limit = *total * 1024, .available = *available * 1024, .source = source};
+  MemoryLimit room{.limit = *total * 1024, .available = *available * 1024, .source = source};
+  // Each line has a name, a type and a value. The cache never shrinks below c_min.
+  const std::string arc = text::of(root_ + "/proc/spl/kstat/zfs/arcstats");
+  add_doubt(room, Doubt::kZfsCache,
+            minus(field(arc, "size", 1).value_or(0), field(arc, "c_min", 1).value_or(0)));
+  return room;
 }
 
 std::optional<MemoryLimit> Headroom::cgroup() const {
-  constexpr uint64_t kNoLimit = uint64_t{1} << 62;  // v1 writes "no limit" as a huge number
   std::optional<MemoryLimit> tightest;
-  for (const auto& group : groups_) {
-    std::string source = group + (v1_ ? "/memory.limit_in_bytes" : "/memory.max");
-    uint64_t limit = number(text_of(source)).value_or(kNoLimit);
-    // In a container, v1 shows the limit of an unmounted ancestor only in memory.stat.
-    const bool may_inherit = v1_ && groups_.size() == 1;
-    if (limit >= kNoLimit && !may_inherit) continue;
-    const std::string stat = text_of(group + "/memory.stat");
-    if (const auto above = field(stat, "hierarchical_memory_limit"); above && *above < limit) {
-      limit = *above;
-      source = group + "/memory.stat";
-    }
-    if (limit >= kNoLimit) continue;
-    const std::string prefix = v1_ ? "total_" : "";
-    const uint64_t cache = field(stat, prefix + "active_file").value_or(0) +
-                           field(stat, prefix + "inactive_file").value_or(0) +
-                           field(stat, "slab_reclaimable").value_or(0);
-    const uint64_t charged =
-        number(text_of(group + (v1_ ? "/memory.usage_in_bytes" : "/memory.current"))).value_or(0);
-    const uint64_t available = limit - std::min(limit, charged - std::min(charged, cache));
-    if (!tightest || available < tightest->available) {
-      tightest = {.limit = limit, .available = available, .source = source};
-    }
+  for (const auto& group : cgroups_.directories) {
+    const auto limit = limit_of(cgroups_, group);
+    if (!limit) continue;
+    MemoryLimit room = measured(*limit, cgroups_, group, root_);
+    if (!tightest || room.available < tightest->available) tightest = std::move(room);
   }
   return tightest;
 }
 
 std::optional<uint64_t> Headroom::oom_kills() const {
-  if (!cgroup()) return field(text_of(root_ + "/proc/vmstat"), "oom_kill");
-  for (const auto& group : groups_) {
-    const std::string events = text_of(group + (v1_ ? "/memory.oom_control" : "/memory.events"));
+  if (!cgroup()) return field(text::of(root_ + "/proc/vmstat"), "oom_kill");
+  for (const auto& group : cgroups_.directories) {
+    const auto events = text::of(group + (cgroups_.v1 ? "/memory.oom_control" : "/memory.events"));
     if (const auto kills = field(events, "oom_kill")) return kills;
   }
   return {};
 }
 
+uint64_t Headroom::spare_under(const MemoryLimit& room, uint64_t whole) const {
+  // Workers build their next batches in private memory, so a large request needs a large
+  // margin. A small one must still pass where memory is tight, as it does on stock torch.
+  // Besides, every rank may be one unchecked step ahead.
+  const uint64_t margin = std::min(4 * std::min(whole, kLargestMargin / 4), room.limit / 8) +
+                          (2 * ranks_ * std::min(whole, kStep));
+  return minus(room.available, margin);
+}
+
 void Headroom::require(uint64_t size, uint64_t whole) const {
+  if (!check_) return;
   const auto check = [&](const char* name, const MemoryLimit& room) {
-    // Workers build their next batches in private memory, so a large request needs a large
-    // margin. A small one must still pass where memory is tight, as it does on stock torch.
-    // Besides, every rank may be one unchecked step ahead.
-    const uint64_t margin = std::min({4 * whole, room.limit / 8, kLargestMargin}) +
-                            (2 * ranks_ * std::min(whole, kStep));
-    if (size > room.available - std::min(room.available, margin)) {
-      throw Shortage(name, room.limit, room.available);
-    }
+    if (size > spare_under(room, whole)) throw Shortage(name, room.limit, room.available);
   };
   if (const auto room = cgroup()) check("cgroup", *room);
   check("host", host());
+}
+
+uint64_t Headroom::spare(uint64_t whole) const {
+  if (!check_) return os::kUnlimited;
+  const auto room = cgroup();
+  return std::min(room ? spare_under(*room, whole) : os::kUnlimited, spare_under(host(), whole));
+}
+
+bool Headroom::is_short() const {
+  const auto is_near_its_limit = [&](const std::string& group) {
+    const auto room = limit_of(cgroups_, group);
+    // memory.stat is the costly file, and it only ever adds to what is available.
+    return room && minus(room->limit, charged_to(cgroups_, group)) < short_below(room->limit) &&
+           is_near(measured(*room, cgroups_, group, root_));
+  };
+  try {
+    return check_ &&
+           (std::ranges::any_of(cgroups_.directories, is_near_its_limit) || is_near(host()));
+  } catch (const std::system_error&) {
+    return false;
+  }
 }
 
 void Headroom::reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const {

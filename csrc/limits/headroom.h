@@ -6,22 +6,34 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
+#include "limits/cgroups.h"
 #include "os/os.h"
 
 namespace shmpool {
+
+// Memory that is counted as used, though the kernel may be able to take it back.
+enum class Doubt : uint8_t {
+  kNone,
+  kKernelMemory,  // cgroup v1 does not say how much of it is cached directory entries and inodes
+  kPageCache,     // without memory.stat, as under gVisor, it cannot be told from other memory
+  kZfsCache,      // MemAvailable leaves out ZFS's cache, the ARC
+};
 
 struct MemoryLimit {
   uint64_t limit = 0;
   uint64_t available = 0;  // page cache counts as available, shared memory does not
   std::string source;      // the file that gives the limit
+  bool throttles = false;  // it is memory.high, past which the kernel slows the job and kills none
+  Doubt doubt = Doubt::kNone;
+  uint64_t doubtful = 0;  // the most that `available` may be too low by
 };
 
 class Headroom {
  public:
-  // `root` is where proc/ and sys/ are found.
-  explicit Headroom(std::string root = "");
+  // `root` is where proc/ and sys/ are found. With `check` off the figures are still reported,
+  // but nothing is refused or given back because of them.
+  explicit Headroom(std::string root = "", bool check = true);
 
   [[nodiscard]] MemoryLimit host() const;
   // The tightest of this process's cgroup and its ancestors, if any has a limit.
@@ -32,15 +44,23 @@ class Headroom {
   // Throws Shortage unless `size` more bytes fit with a margin to spare. `whole` is the size of
   // the reservation that they are part of.
   void require(uint64_t size, uint64_t whole) const;
+  // The largest `size` that require() lets through; os::kUnlimited with the check off.
+  [[nodiscard]] uint64_t spare(uint64_t whole) const;
+  // Whether a limit is so near that caches should be given back at once. It is cheap enough to
+  // poll, and false if the figures cannot be read.
+  [[nodiscard]] bool is_short() const;
+
   // fallocate in checked steps: other processes may be taking the same memory.
   void reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const;
   // A fully reserved memfd, for what is shared outside the pool.
   [[nodiscard]] os::File reserved_file(uint64_t size) const;
 
  private:
+  [[nodiscard]] uint64_t spare_under(const MemoryLimit& room, uint64_t whole) const;
+
   std::string root_;
-  bool v1_ = false;
-  std::vector<std::string> groups_;  // directories, innermost first
+  bool check_;
+  Cgroups cgroups_;
   uint64_t ranks_ = 1;
 };
 

@@ -1,8 +1,13 @@
+import errno
+import os
+import resource
+
 import pytest
 import torch
 
 import shmpool
 from machines import GIB
+from shmpool import _core
 from support import MIB, Numbered, loader
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
@@ -93,3 +98,146 @@ def test_growth_and_the_second_lane_check_headroom(machine):
     assert torch.ones(100).share_memory_().is_shared()
     with pytest.raises(shmpool.OutOfSharedMemoryError, match="for a shared tensor"):
         torch.UntypedStorage._new_shared(20 * MIB)
+
+
+@both_versions
+@pytest.mark.parametrize(
+    ("path", "mount_root"), [("/task", "/../.."), ("/", "/../../.."), ("/../b/task", "/../..")]
+)
+def test_limit_is_found_from_a_new_cgroup_namespace(machine, version, path, mount_root):
+    machine.join(version, path, mount_root)
+    for job, limit, member in [("a", 3, f"{os.getpid()}0"), ("b", 2, os.getpid()), ("c", 1, 0)]:
+        machine.group(limit * GIB, charged=MIB, path=f"slurm/{job}")
+        machine.group(None, charged=MIB, path=f"slurm/{job}/task")
+        machine.set("cgroup.procs", f"0\n{member}", path=f"slurm/{job}/task")
+    assert room(machine) == (2 * GIB, 2 * GIB - MIB)
+
+
+def test_search_for_our_cgroup_passes_over_one_that_cannot_be_read(machine):
+    machine.join(2, "/", mount_root="/..")
+    machine.group(GIB, charged=0, path="other")
+    machine.set("cgroup.procs/unreadable", "", path="other")
+    assert room(machine) is None
+
+
+def test_process_outside_the_mounted_cgroup_does_not_take_its_limit(machine):
+    machine.join(2, "/../elsewhere")
+    machine.group(GIB, charged=0, path="")
+    assert room(machine) is None
+
+
+@pytest.mark.parametrize(
+    ("hard", "high", "name"), [(None, GIB, "high"), (2 * GIB, GIB, "high"), (GIB, 2 * GIB, "max")]
+)
+def test_lower_of_memory_high_and_memory_max_is_the_limit(machine, hard, high, name):
+    machine.join(2)
+    machine.group(hard, charged=GIB + 50 * MIB, cache=150 * MIB)
+    machine.set("memory.high", high)
+    found = machine.memory().cgroup()
+    assert (found.limit, found.available) == (GIB, 100 * MIB)
+    assert found.source.endswith(f"job/memory.{name}") and found.throttles == (name == "high")
+
+
+@pytest.mark.parametrize(
+    ("unreclaimable", "available", "doubt", "doubtful"),
+    [(0, 790, None, 0), (200, 590, "kernel_memory", 210), (2000, 0, "kernel_memory", 800)],
+)
+def test_v1_slab_is_headroom_as_far_as_it_is_surely_reclaimable(
+    machine, unreclaimable, available, doubt, doubtful
+):
+    machine.host(
+        64 * GIB, 60 * GIB, SReclaimable=GIB, SUnreclaim=unreclaimable * MIB, PageTables=10 * MIB
+    )
+    machine.join(1)
+    machine.group(GIB, charged=GIB)
+    machine.set("memory.kmem.usage_in_bytes", 800 * MIB)
+    found = machine.memory().cgroup()
+    assert (found.available, found.doubt) == (available * MIB, doubt)
+    assert found.doubtful == doubtful * MIB and not machine.memory().is_short()
+
+
+def test_v1_kernel_memory_that_is_not_slab_is_not_headroom(machine):
+    machine.host(64 * GIB, 60 * GIB, SReclaimable=5 * MIB)
+    machine.join(1)
+    machine.group(GIB, charged=GIB)
+    machine.set("memory.kmem.usage_in_bytes", 800 * MIB)
+    assert room(machine) == (GIB, 5 * MIB)
+
+
+def test_zfs_cache_is_reported_beside_what_is_available(machine):
+    machine.host(64 * GIB, available=100 * MIB)
+    assert machine.memory().host().doubt is None and machine.memory().is_short()
+    machine.zfs(size=32 * GIB, least=2 * GIB)
+    found = machine.memory().host()
+    assert (found.available, found.doubt, found.doubtful) == (100 * MIB, "zfs_cache", 30 * GIB)
+    assert not machine.memory().is_short()
+
+
+def test_sandbox_without_statistics_claims_no_kill_count_and_doubts_its_usage(machine):
+    machine.join(1)
+    machine.set("memory.limit_in_bytes", GIB)
+    machine.set("memory.usage_in_bytes", 900 * MIB)
+    found = machine.memory().cgroup()
+    assert (found.available, found.doubt, found.doubtful) == (124 * MIB, "page_cache", 900 * MIB)
+    assert machine.memory().oom_kills() is None
+
+
+def test_check_off_refuses_nothing_and_still_reports(machine):
+    machine.host(GIB, available=0)
+    machine.join(2)
+    machine.group(GIB, charged=GIB)
+    with pytest.raises(_core.Shortage):
+        machine.memory().reserved_file(MIB)
+    unchecked = machine.memory(check=False)
+    with open(unchecked.reserved_file(MIB), "rb") as file:
+        assert os.fstat(file.fileno()).st_blocks * 512 >= MIB
+    assert (unchecked.spare(MIB), unchecked.is_short()) == (2**64 - 1, False)
+    assert unchecked.cgroup().limit == GIB
+
+
+def test_machine_without_mem_available_works_with_the_check_off(machine):
+    machine.host(GIB, available=None)
+    with pytest.raises(OSError, match="SHMPOOL_MEMORY_CHECK=0"):
+        machine.memory().host()
+    assert machine.memory(check=False).host().limit == GIB
+
+
+@pytest.mark.parametrize("tighter", ["cgroup", "host"])
+def test_spare_is_what_a_reservation_may_take(machine, tighter):
+    def leave(size):
+        machine.host(GIB, available=size if tighter == "host" else GIB)
+        machine.group(GIB, charged=GIB - size if tighter == "cgroup" else 0)
+
+    machine.join(2)
+    leave(7 * MIB)
+    assert (machine.memory().spare(MIB), machine.memory().spare(2**62)) == (MIB, 0)
+    os.close(machine.memory().reserved_file(MIB))
+    leave(7 * MIB - 1024)
+    assert machine.memory().spare(MIB) == MIB - 1024
+    with pytest.raises(_core.Shortage, match=tighter):
+        machine.memory().reserved_file(MIB)
+
+
+@both_versions
+def test_memory_is_short_near_a_limit_but_not_for_page_cache(machine, version):
+    machine.join(version)
+    for charged, cache, short in [(800, 0, False), (1000, 0, True), (1000, 300, False)]:
+        machine.group(GIB, charged=charged * MIB, cache=cache * MIB)
+        assert machine.memory().is_short() == short
+
+
+def test_no_descriptor_left_names_ulimit_and_no_file(machine):
+    machine.join(2)
+    machine.group(GIB, charged=GIB)
+    memory, limits = machine.memory(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    for action in (machine.memory, memory.cgroup, memory.host):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            assert not memory.is_short()
+            with pytest.raises(OSError) as caught:
+                action()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        text = caught.value.strerror
+        assert caught.value.errno == errno.EMFILE and text.startswith("shmpool could not ")
+        assert "ulimit -n" in text and "/" not in text

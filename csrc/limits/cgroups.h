@@ -1,0 +1,18 @@
+// Finding the directories of this process's memory cgroup and of its ancestors.
+// Locking: none.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace shmpool {
+
+struct Cgroups {
+  // `root` is where proc/ and sys/ are found.
+  static Cgroups of_this_process(const std::string& root);
+
+  bool v1 = false;
+  std::vector<std::string> directories;  // those that are mounted, innermost first
+};
+
+}  // namespace shmpool

@@ -25,6 +25,19 @@ std::optional<std::string> doubt_of(const MemoryLimit& room) {
   return {};
 }
 
+void bind_sealed_files(py::module_& module) {
+  module.def("sealable_memfd", &os::sealable_memfd);
+  module.def("duplicate_above_stdio", &os::duplicate_above_stdio);
+  module.def("seal", &os::seal);
+  module.def("is_sealed", &os::is_sealed);
+  py::class_<os::SealedMapping>(module, "SealedMapping", py::buffer_protocol())
+      .def(py::init<int, uint64_t, bool>())
+      .def_buffer([](const os::SealedMapping& mapping) {
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(mapping.bytes().data()),
+                               std::ssize(mapping.bytes()));
+      });
+}
+
 }  // namespace
 
 void bind_limits(py::module_& module) {
@@ -43,9 +56,14 @@ void bind_limits(py::module_& module) {
       .def("oom_kills", &Headroom::oom_kills)
       .def("spare", &Headroom::spare)
       .def("is_short", &Headroom::is_short)
+      .def("reserve",
+           [](const Headroom& headroom, int fd, uint64_t offset, uint64_t size, uint64_t whole) {
+             headroom.reserve(os::File::duplicate(fd), offset, size, whole);
+           })
       .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
         return headroom.reserved_file(size).release();
       });
 
   module.def("can_reserve_in", &os::can_reserve_in);
+  bind_sealed_files(module);
 }

@@ -1,5 +1,7 @@
 #include "os/files.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,8 +13,11 @@
 namespace shmpool::os {
 namespace {
 
+constexpr int kAllSeals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
+
 [[noreturn]] void fail(int error, const std::string& action) {
-  throw std::system_error(error, std::generic_category(), "shmpool could not " + action);
+  const char* remedy = error == EMFILE ? " (close some files, or raise ulimit -n)" : "";
+  throw std::system_error(error, std::generic_category(), "shmpool could not " + action + remedy);
 }
 
 }  // namespace
@@ -38,5 +43,42 @@ bool can_reserve_in(const std::string& directory) {
     return error.code().value() != EOPNOTSUPP && error.code().value() != ENOSYS;
   }
 }
+
+int sealable_memfd(const char* name) {
+  const int first = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (first < 0) fail(errno, "create a memfd");
+  const int fd = fcntl(first, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  const int error = errno;
+  close(first);
+  if (fd < 0) fail(error, "create a memfd");
+  return fd;
+}
+
+int duplicate_above_stdio(int fd) {
+  const int copy = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  if (copy < 0) fail(errno, "copy a descriptor");
+  return copy;
+}
+
+void seal(int fd) {
+  if (fcntl(fd, F_ADD_SEALS, kAllSeals) != 0) fail(errno, "seal a memfd");
+}
+
+bool is_sealed(int fd) {
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (seals < 0) fail(errno, "read a memfd's seals");
+  return (seals & kAllSeals) == kAllSeals;
+}
+
+// Before Linux 6.7 a sealed file refuses even a read-only MAP_SHARED. A private mapping that is
+// never written shares its pages just the same.
+SealedMapping::SealedMapping(int fd, uint64_t size, bool populate)
+    : start_(mmap(nullptr, size, PROT_READ, MAP_PRIVATE | (populate ? MAP_POPULATE : 0), fd, 0)),
+      size_(size) {
+  if (start_ == MAP_FAILED) fail(errno, "map a shared list (is ulimit -v low?)");
+  madvise(start_, size, MADV_DONTDUMP);
+}
+
+SealedMapping::~SealedMapping() { munmap(start_, size_); }
 
 }  // namespace shmpool::os

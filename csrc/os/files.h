@@ -1,8 +1,10 @@
-// System calls about directories. A failure throws std::system_error, as in os.h.
+// System calls about directories and sealed files. A failure throws std::system_error, as in os.h.
 // Locking: none.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,5 +17,32 @@ std::vector<std::string> subdirectories(const std::string& path);
 // False if the file system of `directory` has no fallocate. Other failures, such as a full disk,
 // are left for the real reservation to report.
 bool can_reserve_in(const std::string& directory);
+
+// These two return a close-on-exec descriptor that the caller owns. It is never 0, 1 or 2, which a
+// job may have started without and which libraries use regardless.
+int sealable_memfd(const char* name);
+int duplicate_above_stdio(int fd);
+
+// After this, no process can change the file's bytes or its size.
+void seal(int fd);
+bool is_sealed(int fd);
+
+// The first `size` bytes of a sealed file. The mapping keeps no descriptor, and is left out of
+// core dumps. `populate` maps every page at once.
+class SealedMapping {
+ public:
+  SealedMapping(int fd, uint64_t size, bool populate);
+  SealedMapping(const SealedMapping&) = delete;
+  SealedMapping& operator=(const SealedMapping&) = delete;
+  ~SealedMapping();
+
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return {static_cast<const std::byte*>(start_), size_};
+  }
+
+ private:
+  void* start_;
+  uint64_t size_;
+};
 
 }  // namespace shmpool::os

@@ -11,10 +11,20 @@ import torch
 from . import _config, _pool
 from ._errors import OutOfSharedMemoryError
 from ._pool import Stats, stats, trim
+from ._shared_list.sequence import SharedList
 from ._torch import strategy as _strategy
 from ._torch import tensors as _tensors
 
-__all__ = ["OutOfSharedMemoryError", "Stats", "disable", "empty", "enable", "stats", "trim"]
+__all__ = [
+    "OutOfSharedMemoryError",
+    "SharedList",
+    "Stats",
+    "disable",
+    "empty",
+    "enable",
+    "stats",
+    "trim",
+]
 
 
 def enable(

@@ -4,6 +4,7 @@ The tests of limits need SHMPOOL_TEST_LIMITER, which test_real_limits.py describ
 must also leave the limited process free to change its own cgroup.
 """
 
+import itertools
 import os
 import shlex
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 
 import shmpool
 from machines import GIB
-from shmpool import _core, _directories
+from shmpool import SharedList, _core, _directories
 from support import MIB, Numbered, after, call, check_epoch, loader
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
@@ -58,13 +59,13 @@ def test_memory_high_is_a_limit():
     assert limited(stay_under_memory_high) == f"{600 * MIB} 0\n"
 
 
-def reserve_over_cached_directory_entries(directory):
+def reserve_over_cached_directory_entries():
     memory = _core.Headroom()
     before = memory.cgroup().available
     usage = Path(memory.cgroup().source.replace("max", "current").replace("limit_in", "usage_in"))
     charged = int(usage.read_text())
-    # The kernel caches each name that it did not find.
-    folder = os.open(directory, os.O_PATH)
+    # The kernel caches each name that it did not find, which not every file system allows.
+    folder = os.open("/sys", os.O_PATH)
     for number in range(400_000):
         os.access(f"{number:0200}", os.F_OK, dir_fd=folder)
     if int(usage.read_text()) - charged < 128 * MIB:
@@ -77,8 +78,22 @@ def reserve_over_cached_directory_entries(directory):
 
 @needs_limiter
 @pytest.mark.timeout(400)
-def test_cached_directory_entries_are_headroom(tmp_path):
-    assert limited(reserve_over_cached_directory_entries, str(tmp_path)) == "0\n"
+def test_cached_directory_entries_are_headroom():
+    assert limited(reserve_over_cached_directory_entries) == "0\n"
+
+
+def build_an_endless_list():
+    with pytest.raises(shmpool.OutOfSharedMemoryError, match=r"SharedList.*cgroup") as caught:
+        SharedList(itertools.repeat(bytes(MIB // 3)))
+    # Its memory is back, although the traceback is still alive.
+    assert SharedList([bytes(MIB)] * 300)[-1] == bytes(MIB) and caught.tb
+    print(_core.Headroom().oom_kills())
+
+
+@needs_limiter
+@pytest.mark.timeout(400)
+def test_shared_list_that_does_not_fit_raises_with_nobody_killed():
+    assert limited(build_an_endless_list) == "0\n"
 
 
 def check_directory(directory):

@@ -1,0 +1,124 @@
+"""Building one file on each machine of a torch.distributed job.
+
+The builder is the lowest rank on a machine. It tells the others where /proc shows its descriptor,
+which the kernel lets only the same user open. They wait for the seal, and then all ranks exchange
+their failures, so that either all return or all raise.
+"""
+
+import contextlib
+import os
+import socket
+import time
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from .. import _core
+from .._descriptor import Descriptor
+from . import file
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+_FAILED = "shmpool could not finish SharedList.once_per_node"
+
+
+class _Offer(NamedTuple):
+    """A rank's empty file, which it fills if it turns out to be a builder."""
+
+    rank: int
+    machine: tuple[object, ...]
+    path: str
+    identity: file.Identity
+
+
+class _Group:
+    """All ranks, over gloo whatever the job's backend. It needs no GPU and notices a death."""
+
+    def __init__(self) -> None:
+        self._group = dist.new_group(backend="gloo")
+
+    def exchange(self, value: T) -> list[T]:
+        values: list[Any] = [None] * dist.get_world_size()
+        try:
+            dist.all_gather_object(values, value, self._group)
+        except RuntimeError as error:
+            cause = str(error)
+        else:
+            return values
+        # Raised out here, because gloo's traceback would keep the group's connections open.
+        raise RuntimeError(f"{_FAILED}: another rank died or stopped answering. Gloo said: {cause}")
+
+    def close(self) -> None:
+        """Close the connections, which also wakes the ranks that are waiting for this one."""
+        dist.destroy_process_group(self._group)
+        del self._group
+
+
+def are_several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def fill_once(records: Iterable[bytes]) -> Descriptor:
+    """Return this machine's sealed file. Only its builder iterates over `records`."""
+    with contextlib.closing(_Group()) as group:
+        own = file.create()
+        path = f"/proc/{os.readlink('/proc/self')}/fd/{own.fd}"
+        offer = _Offer(dist.get_rank(), _machine(), path, file.Identity.of(own.fd))
+        builder = next(other for other in group.exchange(offer) if other.machine == offer.machine)
+        result: Descriptor | None = own
+        try:
+            if builder == offer:
+                file.fill(own, records)
+            else:
+                result = _wait_for(builder)
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # this rank's own error says more
+                group.exchange(traceback.format_exc())
+            raise
+        if result is None:
+            # No exchange: children of the dead builder may be keeping its connections open.
+            raise RuntimeError(
+                f"{_FAILED}: rank {builder.rank} died while it was running build(). If it was"
+                " killed for lack of memory, make build() a generator, so that the items never"
+                " exist all at once."
+            )
+        for rank, failure in enumerate(group.exchange("")):
+            if failure:
+                raise RuntimeError(f"{_FAILED}, because rank {rank} raised:\n{failure}")
+        return result
+
+
+def _machine() -> tuple[object, ...]:
+    """Equal for ranks that can open each other's descriptors, so not across containers."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    links = [Path("/proc/self/ns", kind) for kind in ("pid", "user")]
+    spaces = [os.readlink(link) for link in links if link.is_symlink()]
+    return socket.gethostname(), boot, *spaces, os.geteuid(), os.getegid()
+
+
+def _wait_for(builder: _Offer) -> Descriptor | None:
+    """Return the builder's file once it is sealed, or None if the builder dies first."""
+    try:
+        found = file.adopt(Descriptor(os.open(builder.path, os.O_RDONLY)))
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    if file.Identity.of(found.fd) != builder.identity:
+        return None
+    while not _core.is_sealed(found.fd):
+        if not _is_alive(builder):
+            return None
+        time.sleep(_POLL_SECONDS)
+    return found
+
+
+def _is_alive(builder: _Offer) -> bool:
+    # A builder keeps its descriptor until the last exchange. Once it is exiting, the kernel
+    # first denies access to its descriptors and then removes them.
+    try:
+        return file.Identity.of(builder.path) == builder.identity
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        return False

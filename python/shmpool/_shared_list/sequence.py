@@ -1,0 +1,184 @@
+"""The public class, and its two ways of being pickled: by handle and by value."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.reduction import ForkingPickler
+from pickle import loads
+from typing import Any, SupportsIndex, TypeVar, overload
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .._descriptor import Descriptor
+from .._errors import amount
+from . import file, items, ranks
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class SharedList(Sequence[T_co]):
+    """A read-only list of picklable items, of which all processes share one copy.
+
+    Workers slowly copy an ordinary list, because reading an object writes its reference count.
+    This one keeps its items pickled in shared memory, and each read returns a new object.
+
+    Raises:
+        OutOfSharedMemoryError: The items do not fit in memory.
+        pickle.PicklingError: An item cannot be pickled.
+    """
+
+    __module__ = "shmpool"
+    # Slots, so that __dict__ has only what a user or a subclass adds.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_ends",
+        "_file",
+        "_identity",
+        "_rows",
+        "_starts",
+    )
+
+    def __init__(self, iterable: Iterable[T_co] = ()) -> None:
+        self._fill(items.to_records(iterable))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _by_handle)
+
+    @classmethod
+    def once_per_node(cls, build: Callable[[], Iterable[T]]) -> "SharedList[T]":
+        """Run ``build()`` in one rank on each machine, and give every rank there its items.
+
+        Every rank of the default process group must call this. Without a group it is
+        ``SharedList(build())``.
+
+        Raises:
+            RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
+        """
+        if not callable(build):
+            raise TypeError(
+                "shmpool: SharedList.once_per_node takes a function that returns the items, not a"
+                f" {type(build).__name__}. Pass the function without calling it."
+            )
+
+        def records() -> Iterator[bytes]:
+            yield from items.to_records(build())
+
+        if not ranks.are_several():
+            return _from_records(cls, records())
+        return _from_file(cls, ranks.fill_once(records()), populate=True)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> T_co: ...
+    @overload
+    def __getitem__(self, index: slice) -> "SharedList[T_co]": ...
+    @overload
+    def __getitem__(self, index: list[int] | npt.NDArray[np.integer[Any]]) -> list[T_co]: ...
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            # Unpickling stops at the record's end by itself, which saves looking that up.
+            record = self._data[self._starts[index] :]
+        except (IndexError, NotImplementedError, TypeError):
+            pass
+        else:
+            return loads(record)
+        return self._select(index)
+
+    def __iter__(self) -> Iterator[T_co]:
+        return map(loads, self._records())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | SharedList):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __repr__(self) -> str:
+        count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
+        return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_records, (type(self), list(map(bytes, self._records()))), vars(self)
+
+    def _fill(self, records: Iterable[bytes]) -> None:
+        descriptor = file.create()
+        file.fill(descriptor, records)
+        self._open(descriptor, populate=True)
+
+    def _open(self, descriptor: Descriptor, populate: bool) -> None:
+        contents = file.read(descriptor, populate)
+        self._file, self._identity = descriptor, file.Identity.of(descriptor.fd)
+        self._data = contents.data
+        self._starts, self._ends = contents.offsets[:-1], contents.offsets[1:]
+        self._rows = range(len(self._starts))  # which of the file's records are in this list
+
+    def _records(self) -> Iterator[memoryview]:
+        return (self._data[start:end] for start, end in zip(self._starts, self._ends, strict=True))
+
+    def _take(self, source: "SharedList[Any]", part: slice) -> None:
+        self._file, self._identity, self._data = source._file, source._identity, source._data
+        self._starts, self._ends = source._starts[part], source._ends[part]
+        self._rows = source._rows[part]
+
+    def _select(self, index: Any) -> Any:
+        """All that `__getitem__` does besides reading one item."""
+        if isinstance(index, slice):
+            part = type(self).__new__(type(self))
+            part._take(self, index)
+            vars(part).update(vars(self))
+            return part
+        if isinstance(index, np.ndarray | torch.Tensor):
+            index = index.tolist()
+        if isinstance(index, list):
+            if not any(isinstance(each, bool | np.bool_) for each in index):
+                return [self[each] for each in index]
+            raise TypeError("SharedList takes no mask as an index; use numpy.flatnonzero(mask)")
+        if isinstance(index, SupportsIndex):
+            raise IndexError(f"index {index} is out of range for a SharedList of {len(self)} items")
+        raise TypeError(
+            "SharedList indices must be integers, slices, or lists or arrays of integers, not"
+            f" {type(index).__name__}"
+        )
+
+
+def _from_records(cls: type[SharedList[Any]], records: Iterable[bytes]) -> SharedList[Any]:
+    """Saved lists refer to this function by name."""
+    made = cls.__new__(cls)
+    made._fill(records)
+    return made
+
+
+def _from_file(
+    cls: type[SharedList[Any]], descriptor: Descriptor, populate: bool
+) -> SharedList[Any]:
+    made = cls.__new__(cls)
+    made._open(descriptor, populate)
+    return made
+
+
+def _by_handle(shared: SharedList[Any]) -> tuple[Any, ...]:
+    return _from_handle, (type(shared), shared._file, shared._identity, shared._rows), vars(shared)
+
+
+def _from_handle(
+    cls: type[SharedList[Any]], received: Descriptor, identity: file.Identity, rows: range
+) -> SharedList[Any]:
+    if file.Identity.of(received.fd) != identity:
+        raise RuntimeError(
+            "shmpool could not receive a SharedList, because the sender had closed its descriptor."
+            " Send it from a process that does not close descriptors which it did not open."
+        )
+    made = _from_file(cls, file.adopt(received), populate=False)
+    # A range that runs backwards to the first row stops below 0, where a slice would wrap around.
+    part = slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step) if rows else slice(0)
+    made._take(made, part)
+    return made
+
+
+ForkingPickler.register(SharedList, _by_handle)

@@ -1,0 +1,69 @@
+#include "bindings/limits.h"
+
+#include <pybind11/stl.h>
+
+#include "limits/headroom.h"
+#include "os/files.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace shmpool;
+
+namespace {
+
+std::optional<std::string> doubt_of(const MemoryLimit& room) {
+  switch (room.doubt) {
+    case Doubt::kKernelMemory:
+      return "kernel_memory";
+    case Doubt::kPageCache:
+      return "page_cache";
+    case Doubt::kZfsCache:
+      return "zfs_cache";
+    case Doubt::kNone:
+      break;
+  }
+  return {};
+}
+
+void bind_sealed_files(py::module_& module) {
+  module.def("sealable_memfd", &os::sealable_memfd);
+  module.def("duplicate_above_stdio", &os::duplicate_above_stdio);
+  module.def("seal", &os::seal);
+  module.def("is_sealed", &os::is_sealed);
+  py::class_<os::SealedMapping>(module, "SealedMapping", py::buffer_protocol())
+      .def(py::init<int, uint64_t, bool>())
+      .def_buffer([](const os::SealedMapping& mapping) {
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(mapping.bytes().data()),
+                               std::ssize(mapping.bytes()));
+      });
+}
+
+}  // namespace
+
+void bind_limits(py::module_& module) {
+  py::class_<MemoryLimit>(module, "MemoryLimit")
+      .def_readonly("limit", &MemoryLimit::limit)
+      .def_readonly("available", &MemoryLimit::available)
+      .def_readonly("source", &MemoryLimit::source)
+      .def_readonly("throttles", &MemoryLimit::throttles)
+      .def_property_readonly("doubt", &doubt_of)
+      .def_readonly("doubtful", &MemoryLimit::doubtful);
+
+  py::class_<Headroom>(module, "Headroom")
+      .def(py::init<std::string, bool>(), "root"_a = "", "check"_a = true)
+      .def("host", &Headroom::host)
+      .def("cgroup", &Headroom::cgroup)
+      .def("oom_kills", &Headroom::oom_kills)
+      .def("spare", &Headroom::spare)
+      .def("is_short", &Headroom::is_short)
+      .def("reserve",
+           [](const Headroom& headroom, int fd, uint64_t offset, uint64_t size, uint64_t whole) {
+             headroom.reserve(os::File::duplicate(fd), offset, size, whole);
+           })
+      .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
+        return headroom.reserved_file(size).release();
+      });
+
+  module.def("can_reserve_in", &os::can_reserve_in);
+  bind_sealed_files(module);
+}

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import shmpool
 from measure import isolated
-from shmpool import _pool
+from shmpool._runtime import runtime
 
 COUNTS = (1000, 100_000, 1_000_000)
 
@@ -23,7 +23,7 @@ def measure(count: int) -> dict[str, float]:
 def pooled(count: int) -> dict[str, float]:
     shmpool.enable()
     kept = list(thousands(count))
-    pool = _pool.current
+    pool = runtime.batch_pool
     assert pool is not None and shmpool.stats().live_blocks == count
     start = start_seconds()
     block = median_seconds(lambda: [len(pool.allocate(64)) for _ in range(10_000)]) / 10_000

@@ -1,35 +1,25 @@
-"""One measurement, in a process of its own so that no source warms or fragments the next."""
+"""How any stream of batches or items is timed, and how a process tree's memory is read."""
 
 import contextlib
-import gc
 import multiprocessing
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 import torch
 
-from sources import SOURCES, Job
-from workloads import Repeated, Workload
-
 T = TypeVar("T")
-
-
-class Case(NamedTuple):
-    workload: Workload
-    source: str
-    workers: int = 2
-    persistent: bool = True
+Figures = dict[str, float]
+FORK = multiprocessing.get_context("fork")
 
 
 def isolated(function: Callable[[], T]) -> T:
-    """Return the result of calling `function` in a forked child."""
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: writer.send(function()))
+    """Return the result of calling `function` in a forked child, so that it warms nothing else."""
+    reader, writer = FORK.Pipe(duplex=False)
+    child = FORK.Process(target=lambda: writer.send(function()))
     child.start()
     writer.close()
     try:
@@ -38,67 +28,72 @@ def isolated(function: Callable[[], T]) -> T:
         child.join()
 
 
-def measure(case: Case, seconds: float) -> dict[str, float]:
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    gc.freeze()  # or a full collection of torch's own objects lands in one source's timing
-    shared_before = psutil.virtual_memory().shared
-    workload = case.workload
-    dataset = Repeated(workload.make_samples(), workload.batches * workload.batch_size)
-    job = Job(dataset, workload.batch_size, workload.collate, case.workers, case.persistent)
-    source = SOURCES[case.source](job)
-    memory = warm_up(source, shared_before)
+def consume(stream: Iterator[Any], seconds: float, step: int) -> Figures:
+    """Read whole groups of `step` items until `seconds` have passed, and return what that took."""
     waits: list[float] = []
     began, cpu = time.perf_counter(), time.process_time()
-    while time.perf_counter() - began < seconds:
-        waits += epoch(source)
-    return memory | {
-        "batches_per_s": len(waits) / (time.perf_counter() - began),
-        "trainer_cpu_ms": 1000 * (time.process_time() - cpu) / len(waits),
+    while not waits or time.perf_counter() - began < seconds:
+        for _ in range(step):
+            asked = time.perf_counter()
+            item = next(stream)
+            waits.append(time.perf_counter() - asked)
+            read_every_page(item)
+    return {
+        "per_s": len(waits) / (time.perf_counter() - began),
+        "cpu_ms": 1000 * (time.process_time() - cpu) / len(waits),
         "p99_wait_ms": 1000 * float(np.percentile(waits, 99)),
     }
-
-
-def epoch(source: Iterable[Any]) -> list[float]:
-    waits, asked = [], time.perf_counter()
-    for batch in source:
-        waits.append(time.perf_counter() - asked)
-        read_every_page(batch)
-        asked = time.perf_counter()
-    return waits
 
 
 def read_every_page(batch: Any) -> None:
     if isinstance(batch, torch.Tensor):
         batch = batch.numpy()
     if isinstance(batch, np.ndarray):
-        batch.ravel()[:: 4096 // batch.itemsize].tobytes()
+        rows = batch.ravel() if batch.flags.c_contiguous else batch
+        rows[..., :: 4096 // batch.itemsize].tobytes()
+    elif isinstance(batch, bytes):
+        batch[::4096]
     elif isinstance(batch, dict | list | tuple):
         for part in batch.values() if isinstance(batch, dict) else batch:
             read_every_page(part)
 
 
-def warm_up(source: Iterable[Any], shared_before: int) -> dict[str, float]:
-    """Run an untimed epoch, and sample memory during it since sampling would disturb timing.
+class PeakMemory:
+    """The peaks of this process and its children, in MiB.
 
     PSS misses shared memory that nobody has mapped, such as stock's batches in flight. The
     footprint is private memory plus the growth of the machine's shared memory.
     """
-    pss, footprint, done = [0], [0], threading.Event()
 
-    def sample() -> None:
-        while not done.wait(0.005):
-            figures = [rollup(p.pid) for p in [psutil.Process(), *psutil.Process().children()]]
-            pss.append(sum(each.get("Pss:", 0) for each in figures))
-            shared = psutil.virtual_memory().shared - shared_before
-            footprint.append(sum(each.get("Pss_Anon:", 0) for each in figures) + shared)
+    def __init__(self) -> None:
+        self.shared_before = psutil.virtual_memory().shared
+        self.figures: Figures = {}
 
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    epoch(source)
-    done.set()
-    sampler.join()
-    return {"peak_pss_mib": max(pss) / 2**20, "peak_footprint_mib": max(footprint) / 2**20}
+    def sample(self) -> None:
+        tree = [rollup(each.pid) for each in [psutil.Process(), *psutil.Process().children()]]
+        shared = psutil.virtual_memory().shared - self.shared_before
+        for name, size in {
+            "peak_rss_mib": sum(each.get("Rss:", 0) for each in tree),
+            "peak_pss_mib": sum(each.get("Pss:", 0) for each in tree),
+            "peak_footprint_mib": sum(each.get("Pss_Anon:", 0) for each in tree) + shared,
+        }.items():
+            self.figures[name] = max(self.figures.get(name, 0), size / 2**20)
+
+    @contextlib.contextmanager
+    def sampling(self, interval: float) -> Iterator[None]:
+        done = threading.Event()
+
+        def repeat() -> None:
+            while not done.wait(interval):
+                self.sample()
+
+        sampler = threading.Thread(target=repeat)
+        sampler.start()
+        try:
+            yield
+        finally:
+            done.set()
+            sampler.join()
 
 
 def rollup(pid: int) -> dict[str, int]:

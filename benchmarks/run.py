@@ -1,62 +1,47 @@
 """Run the comparisons, and write their JSON, tables and chart."""
 
 import argparse
+import contextlib
 import functools
 import importlib.metadata
 import json
 import os
 import platform
-import warnings
 from pathlib import Path
 from typing import Any
 
 import psutil
 from tqdm import tqdm
 
+import chart
 import holds
 import report
-import workloads
-from measure import Case, isolated, measure
-from sources import SOURCES
-
-PAIR = ("shmpool", "file_descriptor")
+from interpreters import interpreter, remedies
+from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
 
 
-def headline() -> list[Case]:
-    cases = []
-    for name, workload in workloads.HEADLINE.items():
-        sources = PAIR if name == "empty45" else SOURCES
-        cases += [Case(workload, source) for source in sources]
-        sources = PAIR if name == "empty45" else (*PAIR, "file_system", "unsafe ring")
-        cases += [Case(workload, source, persistent=False) for source in sources]
-    return cases
-
-
-def scaling() -> list[Case]:
-    sized = [workloads.of_size(1 << power) for power in (10, 15, 20, 25, 30)]
-    wide = [workloads.of_tensors(count) for count in (1, 10, 100, 1000)]
-    cases = [Case(workload, source) for workload in sized + wide for source in PAIR]
-    images = workloads.HEADLINE["uint8"]
-    return cases + [Case(images, source, count) for count in (1, 2, 4, 8, 16) for source in PAIR]
-
-
-def jpeg() -> list[Case]:
-    return [Case(workloads.JPEG, source) for source in (*PAIR, "file_system", "unsafe ring")]
-
-
-SUITES = {"headline": headline, "scaling": scaling, "jpeg": jpeg}
-
-
-def compare(suite: str, rounds: int, seconds: float) -> list[dict[str, Any]]:
-    cases = SUITES[suite]()
+def compare(suite: str, cases: list[Case], rounds: int) -> list[dict[str, Any]]:
+    sources = {case.source for case in cases}
+    installed = remedies() if sources.intersection(REMEDIES) else {}
+    cases = [case for case in cases if case.source in installed or case.source not in REMEDIES]
     runs: dict[Case, list[dict[str, float]]] = {case: [] for case in cases}
     # Sources alternate, and every other round goes backwards, so drift falls on all alike.
     order = [case for number in range(rounds) for case in cases[:: -1 if number % 2 else 1]]
-    for case in tqdm(order, desc=suite):
-        runs[case].append(isolated(functools.partial(measure, case, seconds)))
-    return [
-        case._asdict() | {"workload": case.workload.title, "runs": runs[case]} for case in cases
-    ]
+    with contextlib.ExitStack() as stack:
+        plain = stack.enter_context(interpreter({}))
+        special = {
+            name: stack.enter_context(interpreter(variables))
+            for name, variables in installed.items()
+            if name in sources
+        }
+        for case in tqdm(order, desc=suite):
+            runs[case].append(special.get(case.source, plain)(case.action))
+    return [{"workload": case.title, "source": case.source, "runs": runs[case]} for case in cases]
+
+
+def many_kept() -> list[dict[str, float]]:
+    with interpreter({}) as run:
+        return [run(functools.partial(holds.measure, n)) for n in tqdm(holds.COUNTS, desc="holds")]
 
 
 def machine() -> dict[str, Any]:
@@ -71,28 +56,50 @@ def machine() -> dict[str, Any]:
     } | {name: importlib.metadata.version(name) for name in ("torch", "numpy", "spdl")}
 
 
-def main() -> None:
-    names = [*SUITES, "holds"]
+def parse_arguments() -> argparse.Namespace:
+    cases = [case for suite in SUITES.values() for case in suite(0)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="least time for a measurement")
+    for option, names, note in [
+        ("--suites", [*SUITES, "holds"], ""),
+        ("--workloads", [case.workload for case in cases] + ["holds"], ""),
+        ("--sources", [case.source for case in cases], f". {STOCK}, the baseline, always runs"),
+    ]:
+        choices = list(dict.fromkeys(names))
+        text = f"any of: {', '.join(choices)}{note}"
+        parser.add_argument(
+            option, nargs="+", choices=choices, default=choices, metavar="NAME", help=text
+        )
+    parser.add_argument("--rounds", type=int, default=3, help=f"{' and '.join(ONE_ROUND)} run once")
+    parser.add_argument("--seconds", type=float, default=0.8, help="least time for a measurement")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    tqdm.monitor_interval = 0  # no thread, since this process forks
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    arguments.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": machine()}
     for suite in arguments.suites:
         if suite == "holds":
-            results[suite] = [holds.measure(count) for count in tqdm(holds.COUNTS, desc=suite)]
-        else:
-            results[suite] = compare(suite, arguments.rounds, arguments.seconds)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+            if suite in arguments.workloads:
+                results[suite] = many_kept()
+        elif cases := [
+            case
+            for case in SUITES[suite](arguments.seconds)
+            if case.workload in arguments.workloads and case.source in (STOCK, *arguments.sources)
+        ]:
+            results[suite] = compare(suite, cases, 1 if suite in ONE_ROUND else arguments.rounds)
+        # After each suite, so that an interrupted run keeps what it has measured.
+        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+    if len(results) == 1:
+        raise SystemExit("Nothing was measured: the chosen suites have none of those workloads.")
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables)
-    if "headline" in results:
-        report.chart(results, arguments.out / "chart.svg")
+    if "pipelines" in results:
+        chart.draw(report.grouped(results["pipelines"]), arguments.out / "chart.svg")
     print(f"{tables}\nWritten to {arguments.out}")
 
 

@@ -1,24 +1,21 @@
 """The batches that are measured. Samples are in memory already, so only their journey costs."""
 
 import dataclasses
-import functools
-import importlib.resources
-import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import shmpool
-from shmpool._errors import amount
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    name: str  # for --workloads
     title: str
     make_samples: Callable[[], Any]
     batch_size: int
@@ -86,49 +83,44 @@ def arrays() -> list[Any]:
     return [torch.rand(3, 224, 224).numpy().copy() for _ in range(32)]
 
 
-HEADLINE = {
-    "float32": Workload("64x3x224x224 float32", lambda: images(torch.float32), 64),
-    "uint8": Workload("64x3x224x224 uint8", lambda: images(torch.uint8), 64),
-    "tokens": Workload("three 32x512 int64", tokens, 32, batches=200),
-    "detection": Workload("detection, 96 tensors", detections, 16, copies),
-    "pad15": Workload("pad_sequence, 15 MB", lambda: sequences(1465), 32, pad),
-    "numpy": Workload("np.stack, 19 MB", arrays, 32, np.stack),
-    "pad45": Workload("pad_sequence, 45 MB", lambda: sequences(4400), 32, pad),
-    "empty45": Workload("shmpool.empty, 45 MB", lambda: sequences(4400), 32, pad_in_place),
+def files() -> list[bytes]:
+    return [np.random.default_rng(seed).bytes(4_000_000) for seed in range(4)]
+
+
+def crops() -> list[Any]:
+    """Strided views, each of which spans 8 MB of the volume and has 0.13 MB of elements."""
+    volume = torch.rand(256, 256, 256)
+    return [volume[n : n + 32, 2 * n : 2 * n + 32, 3 * n : 3 * n + 32] for n in range(0, 70, 3)]
+
+
+TRANSPORT = {
+    workload.name: workload
+    for workload in (
+        Workload("float32", "64x3x224x224 float32", partial(images, torch.float32), 64),
+        Workload("uint8", "64x3x224x224 uint8", partial(images, torch.uint8), 64),
+        Workload("tokens", "three 32x512 int64", tokens, 32, batches=200),
+        Workload("detection", "detection, 96 tensors", detections, 16, copies),
+        Workload("pad15", "pad_sequence, 15 MB", partial(sequences, 1465), 32, pad),
+        Workload("numpy", "np.stack, 19 MB", arrays, 32, np.stack),
+        Workload("pad45", "pad_sequence, 45 MB", partial(sequences, 4400), 32, pad),
+        Workload("empty45", "shmpool.empty, 45 MB", partial(sequences, 4400), 32, pad_in_place),
+        Workload("bytes", "bytes, 16 MB", files, 4, list),
+        Workload("crops", "8 views of 32x32x32 in a 67 MB volume", crops, 8, list),
+    )
 }
 
 
 def of_size(size: int) -> Workload:
-    batches = min(200, max(6, (1 << 30) // size))
-    make = functools.partial(torch.ones, (1, size // 4), dtype=torch.uint8)
-    return Workload(f"{amount(size)} a batch", make, 4, batches=batches)
+    power = (size.bit_length() - 1) // 10
+    title = f"{size >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]} a batch"
+    make = partial(torch.ones, (1, size // 4), dtype=torch.uint8)
+    return Workload("sizes", title, make, 4, batches=min(200, max(6, (1 << 30) // size)))
+
+
+def small_tensors(count: int) -> list[Any]:
+    return [[torch.ones(64)] * count]
 
 
 def of_tensors(count: int) -> Workload:
-    batches = min(200, max(6, 2000 // count))
-    return Workload(
-        f"{count} tensors a batch", lambda: [[torch.ones(64)] * count], 4, batches=batches
-    )
-
-
-class Photos:
-    """Decodes, crops and normalises scikit-learn's two photos, as an ImageNet pipeline does."""
-
-    def __init__(self) -> None:
-        folder = importlib.resources.files("sklearn.datasets.images")
-        self.files = [(folder / name).read_bytes() for name in ("china.jpg", "flower.jpg")]
-
-    def __len__(self) -> int:
-        return 100
-
-    def __getitem__(self, index: int) -> Any:
-        photo = Image.open(io.BytesIO(self.files[index % 2]))
-        crop = photo.resize(
-            (224, 224), Image.Resampling.BILINEAR, (index, index, index + 320, index + 320)
-        )
-        return torch.from_numpy(np.array(crop)).permute(2, 0, 1).contiguous().div(255).sub_(
-            0.5
-        ), index % 2
-
-
-JPEG = Workload("64 JPEGs of 640x427 to float32", Photos, 64, batches=20)
+    make, batches = partial(small_tensors, count), min(200, max(6, 2000 // count))
+    return Workload("counts", f"{count} tensors a batch", make, 4, batches=batches)

@@ -1,6 +1,7 @@
 """Small seeded training jobs that never name shmpool. Usage: jobs.py NAME
 
-Each prints a digest of its batches and final weights, and the pool's allocations for each batch.
+Each prints a digest of its batches and final weights, the pool's allocations for each batch, and
+the number of blocks in the sharing pool.
 """
 
 import hashlib
@@ -33,8 +34,11 @@ def report(model):
     for parts in BATCHES:
         note(*parts)
     note(*model.state_dict().values())
-    allocations = sys.modules["shmpool"].stats().allocations if "shmpool" in sys.modules else 0
-    result = {"digest": DIGEST.hexdigest(), "per_batch": allocations / len(BATCHES)}
+    result = {"digest": DIGEST.hexdigest(), "per_batch": 0, "shared_blocks": 0}
+    if "shmpool" in sys.modules:
+        stats = sys.modules["shmpool"].stats()
+        result["per_batch"] = stats.allocations / len(BATCHES)
+        result["shared_blocks"] = stats.shared_live_blocks
     os.write(1, f"\nRESULT {json.dumps(result)}\n".encode())
 
 
@@ -102,6 +106,32 @@ def transformers():
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
         arguments = TrainingArguments(folder, dataloader_num_workers=2, use_cpu=True, **quiet)
         Noting(model, arguments, train_dataset=rows).train()
+    return model
+
+
+def collators():
+    """Hugging Face's collators, with a tokenizer made here so that nothing is downloaded."""
+    from tokenizers import Tokenizer, models
+    from transformers import (
+        DataCollatorForLanguageModeling,
+        DataCollatorWithPadding,
+        PreTrainedTokenizerFast,
+    )
+
+    words = ["[PAD]", "[MASK]", "[UNK]", *map(str, range(97))]
+    vocabulary = models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]")
+    special = {"pad_token": "[PAD]", "mask_token": "[MASK]", "unk_token": "[UNK]"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), **special)
+    # Each tensor of a batch is over 1 MiB, so it is large to a worker's allocator.
+    rows = [{"input_ids": torch.randint(3, 100, (4200 + 7 * n,)).tolist()} for n in range(128)]
+
+    def parts(batch):
+        return batch["input_ids"][:, :8], type(batch).__name__, *batch.values()
+
+    model = None
+    for collator in (DataCollatorWithPadding, DataCollatorForLanguageModeling):
+        loader = DataLoader(rows, 32, shuffle=True, num_workers=2, collate_fn=collator(tokenizer))
+        model = fit(loader, 8, parts, model)
     return model
 
 
@@ -193,6 +223,38 @@ def torchdata():
     fit(resumed, 8, tuple, model)
     assert len(torch.cat([inputs for inputs, _ in BATCHES]).unique(dim=0)) == 64 == 8 * len(BATCHES)
     return model
+
+
+def pendulum():
+    from torchrl.envs import PendulumEnv
+
+    return PendulumEnv()
+
+
+def torchrl():
+    """Two collector processes roll out a shared policy, whose weights change between batches."""
+    from tensordict.nn import TensorDictModule
+    from torchrl.collectors import MultiSyncCollector
+
+    model = nn.Linear(1, 1).share_memory()
+    policy = TensorDictModule(Torque(model), in_keys=["th"], out_keys=["action"])
+    collector = MultiSyncCollector([pendulum] * 2, policy, frames_per_batch=16, total_frames=64)
+    collector.set_seed(0)
+    for rollout in collector:
+        saw(*(rollout[key].clone() for key in ("th", "action", ("next", "reward"))))
+        step(model, (model(rollout["th"][..., None]) - rollout["next", "reward"]).square().mean())
+        collector.update_policy_weights_()
+    collector.shutdown()
+    return model
+
+
+class Torque(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, angle):
+        return self.layer(angle[..., None]).tanh()
 
 
 def rank(number, meeting_point):

@@ -11,13 +11,15 @@ import shmpool
 from support import MIB, TESTS, Made, Unloadable, pattern, python
 
 JOBS = Path(__file__).with_name("jobs.py")
-LIBRARIES = "lightning transformers datasets torchvision geometric monai tensordict torchdata"
+LIBRARIES = (
+    "lightning transformers collators datasets torchvision geometric monai tensordict torchdata"
+)
 LOCAL = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 pytestmark = pytest.mark.timeout(400)
 
 
-def compare(command, ranks=1):
+def compare(command, ranks=1, use="per_batch"):
     def results(value):
         out, _ = python(*command(value), env=LOCAL | {"SHMPOOL": value})
         found = [json.loads(line) for line in re.findall("^RESULT (.*)", out, re.MULTILINE)]
@@ -26,12 +28,16 @@ def compare(command, ranks=1):
 
     for stock, pooled in zip(results("0"), results("1"), strict=True):
         assert pooled["digest"] == stock["digest"]
-        assert stock["per_batch"] == 0 and pooled["per_batch"] >= 1
+        assert stock[use] == 0 and pooled[use] >= 1
 
 
 @pytest.mark.parametrize("name", LIBRARIES.split())
 def test_same_batches_and_weights_through_the_pool(name):
     compare(lambda _: [JOBS, name])
+
+
+def test_torchrl_collects_the_same_rollouts_through_the_sharing_pool():
+    compare(lambda _: [JOBS, "torchrl"], use="shared_blocks")
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mp.spawn"])

@@ -1,0 +1,101 @@
+"""Datasets that do real work, written as users write them, with out-of-place operations."""
+
+import importlib.util
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+
+from workloads import Workload
+
+MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+
+
+class Videos:
+    """Turns 32 decoded frames to float, and crops, normalises and flips them."""
+
+    def __init__(self) -> None:
+        self.clips = [torch.randint(256, (32, 3, 256, 320), dtype=torch.uint8) for _ in range(2)]
+
+    def __len__(self) -> int:
+        return 32
+
+    def __getitem__(self, index: int) -> Any:
+        clip = self.clips[index % 2].float() / 255
+        clip = clip[:, :, index : index + 224, 3 * index : 3 * index + 224]
+        clip = (clip - MEAN) / STD
+        return clip.flip(-1), index
+
+
+class Scans:
+    """Casts a CT volume, clips it to a window, scales it and masks the air, all in numpy."""
+
+    def __init__(self) -> None:
+        random = np.random.default_rng(0)
+        self.scans = [random.integers(-1024, 2000, (128, 192, 192), np.int16) for _ in range(2)]
+        inside = np.hypot(*np.ogrid[-96:96, -96:96]) < 90
+        for scan in self.scans:
+            scan[:, ~inside] = -1024
+
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: int) -> Any:
+        volume = self.scans[index].astype(np.float32)
+        volume = np.clip(volume, -1000, 400)
+        volume = (volume + 1000) / 1400
+        mask = volume > 0.1
+        return (volume * mask)[None], mask[None]
+
+
+class Recordings:
+    """Turns 10 to 20 seconds of 16 kHz sound into a log power spectrogram."""
+
+    def __init__(self) -> None:
+        self.waves = [torch.randn(160_000 + 7919 * n % 160_000) for n in range(23)]
+        self.window = torch.hann_window(512)
+
+    def __len__(self) -> int:
+        return len(self.waves)
+
+    def __getitem__(self, index: int) -> Any:
+        spectrum = torch.stft(self.waves[index], 512, 160, window=self.window, return_complex=True)
+        return torch.log(spectrum.abs() ** 2 + 1e-6).T
+
+
+def pad_with_lengths(samples: list[Any]) -> Any:
+    return pad_sequence(samples, batch_first=True), torch.tensor([len(each) for each in samples])
+
+
+class Photos:
+    """Decodes, resizes and normalises scikit-learn's two photos, as an ImageNet pipeline does."""
+
+    def __init__(self) -> None:
+        # Importing scikit-learn would add a second to each measurement.
+        package = importlib.util.find_spec("sklearn")
+        assert package is not None and package.origin is not None
+        folder = Path(package.origin).parent / "datasets/images"
+        self.files = [(folder / name).read_bytes() for name in ("china.jpg", "flower.jpg")]
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> Any:
+        photo = Image.open(io.BytesIO(self.files[index % 2]))
+        box = index, index, index + 320, index + 320
+        pixels = np.array(photo.resize((224, 224), Image.Resampling.BILINEAR, box))
+        image = torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float() / 255
+        return (image - MEAN) / STD, index % 2
+
+
+PIPELINES = (
+    Workload("video", "video clips", Videos, 2),
+    Workload("scans", "3D scans in numpy", Scans, 2),
+    Workload("audio", "audio spectrograms", Recordings, 16, pad_with_lengths),
+    Workload("jpeg", "JPEG photos", Photos, 32),
+)

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.multiprocessing as mp
@@ -89,18 +90,20 @@ def finish(target, *arguments, **options):
 
 
 @contextlib.contextmanager
-def task_pool(kind, method="fork"):
+def task_pool(kind):
     """Yield a function that runs ``function(*arguments)`` in a Pool or executor of one process."""
-    context = mp.get_context(method)
     if kind == "Pool":
-        with context.Pool(1) as pool:
+        with FORK.Pool(1) as pool:
             yield lambda function, *arguments: pool.apply_async(function, arguments).get(PATIENCE)
         return
-    executor = ProcessPoolExecutor(1, context)
-    try:
-        yield lambda function, *arguments: executor.submit(function, *arguments).result(PATIENCE)
-    finally:
-        executor.shutdown(cancel_futures=True)
+    with ProcessPoolExecutor(1, FORK) as executor:
+        process = psutil.Process(executor.submit(os.getpid).result(PATIENCE))
+        try:
+            yield lambda function, *rest: executor.submit(function, *rest).result(PATIENCE)
+        except BaseException:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()  # or the executor would wait for a task that hangs
+            raise
 
 
 def batch(index, size=PIECE):

@@ -390,6 +390,7 @@ def rank_with_a_pool_of_its_own(from_parent, queue, orders):
     shmpool.enable(size="2MiB", max_size="2MiB")
     queue.put(batch(2))
     receive(orders)
+    # The block that the parent now holds is in this rank's pool.
     assert dataclasses.astuple(shmpool.stats())[:2] == (2 * MIB, PIECE)
     queue.put(batch(3))
 

@@ -1,0 +1,80 @@
+"""Workers whose private memory keeps growing are warned of once, and healthy ones never."""
+
+import os
+import time
+
+import pytest
+import torch
+from forked import Warnings, fork, in_fork
+
+import shmpool
+from support import MIB, items
+
+GROWING = "private memory keeps growing"
+
+pytestmark = pytest.mark.usefixtures("no_pool_yet")
+
+
+def leak(kept, _):
+    kept.append(b"x" * (4 * MIB))
+
+
+def leak_tensors(kept, _):
+    kept.append(torch.ones(4 * MIB, dtype=torch.uint8))
+
+
+def load_a_table_once(kept, index):
+    if index == 0:
+        kept.append(b"x" * (300 * MIB))
+    kept[1:] = [torch.ones((1 + index * 7 % 8) * MIB, dtype=torch.uint8)]
+
+
+def fill_the_pool(*_):
+    """The trainer keeps these, so the worker touches ever more shared pages but no private ones."""
+    return torch.ones(2 * MIB, dtype=torch.uint8)
+
+
+def warnings_in_a_job_that_does(work, batches, diagnose):
+    def make(index):
+        time.sleep(0.04)
+        return index, work(kept, index)
+
+    kept = []
+    os.environ["SHMPOOL_DIAGNOSE"] = diagnose
+    shmpool.enable(size="4MiB")
+    with Warnings() as warnings:
+        received = list(items(make, batches))
+    assert [index for index, _ in received] == list(range(batches))
+    return warnings.containing(GROWING)
+
+
+def side_by_side(cases, batches):
+    """Each job mostly waits, so they run at once. A case is (work, diagnose, warnings)."""
+
+    def start(work, diagnose, expected):
+        def one():
+            found = warnings_in_a_job_that_does(work, batches, diagnose)
+            assert len(found) == expected, (work.__name__, diagnose, found)
+            assert all("leak" in each and "SharedList" in each and "iB" in each for each in found)
+
+        return fork(one)
+
+    def job():
+        pids = [start(*case) for case in cases]
+        assert [os.waitpid(pid, 0)[1] for pid in pids] == [0] * len(cases)
+
+    in_fork(job, seconds=150)
+
+
+def test_leak_is_warned_of_once_and_a_healthy_job_is_not():
+    side_by_side([(leak, "on", 1), (load_a_table_once, "on", 0)], 150)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case",
+    [(leak_tensors, "on", 1), (leak, "off", 0), (fill_the_pool, "on", 0)],
+    ids=["tensors", "diagnosis_off", "shared_pages"],
+)
+def test_only_private_growth_is_warned_of_and_only_with_diagnosis_on(case):
+    side_by_side([case], 300)

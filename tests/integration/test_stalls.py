@@ -1,0 +1,209 @@
+"""A wait for a batch is never silent for long, and the warning does not end it."""
+
+import contextlib
+import os
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from forked import Warnings, in_fork
+from test_job_endings import hold_the_gil_after_the_first
+from test_worker_deaths import PINNED_OR_NOT, death, patient, pin, pinning  # noqa: F401
+
+import shmpool
+from support import Numbered, check, check_epoch, items
+
+pytestmark = pytest.mark.usefixtures("no_pool_yet")
+
+
+@pytest.fixture
+def early_warning(monkeypatch):
+    monkeypatch.setattr("shmpool._diagnostics.stalls.FIRST_WARNING", 0.3)
+
+
+@contextlib.contextmanager
+def once_warned(action, count=1, at_least=0, at_most=10):
+    """Collect stall warnings, and call `action` on another thread when `count` have come."""
+
+    def watch():
+        start = time.monotonic()
+        time.sleep(at_least)
+        while len(warnings.messages) < count and time.monotonic() < start + at_most:
+            time.sleep(0.01)
+        action()
+
+    with Warnings() as warnings:
+        (watcher := threading.Thread(target=watch)).start()
+        try:
+            yield warnings.messages
+        finally:
+            watcher.join()
+
+
+def take_the_inherited_lock(lock):
+    with lock:
+        pass
+
+
+def spin():
+    while True:
+        pass
+
+
+def first_warning_about(stall, at_most=10, **options):
+    """Worker 1 stalls in batch 3. It is killed once the warning has come."""
+    shmpool.enable(size="4MiB")
+    batches = iter(patient(Numbered(8, visit=lambda index: index == 3 and stall()), **options))
+    check_epoch([next(batches) for _ in range(3)], 3)
+    pid = batches._workers[1].pid
+    kill = lambda: os.kill(pid, signal.SIGKILL)  # noqa: E731
+    with once_warned(kill, at_most=at_most) as messages, pytest.raises(RuntimeError):
+        next(batches)
+    assert (
+        messages
+        and re.search(rf"pid {pid}\b", messages[0])
+        and re.search(r"batch 3\b", messages[0])
+    )
+    return messages[0]
+
+
+def deadlock(**options):
+    lock = threading.Lock()
+    with lock:
+        warning = first_warning_about(lambda: take_the_inherited_lock(lock), **options)
+    assert "take_the_inherited_lock" in warning and "__getitem__" in warning
+
+
+@PINNED_OR_NOT
+@pytest.mark.usefixtures("early_warning")
+def test_deadlocked_worker_is_named_with_its_batch_and_its_stack(pin):  # noqa: F811
+    deadlock(pin_memory=pin)
+
+
+@pytest.mark.long
+def test_deadlocked_worker_is_named_within_a_minute():
+    deadlock(at_most=60)
+
+
+@pytest.mark.usefixtures("early_warning")
+def test_warning_comes_before_a_long_time_out_and_off_the_main_thread():
+    errors = []
+
+    def load():
+        try:
+            deadlock(timeout=100)
+        except BaseException as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=load)).start()
+    thread.join()
+    assert errors == []
+
+
+@pytest.mark.usefixtures("early_warning")
+@pytest.mark.parametrize(
+    ("stall", "words"),
+    [
+        (spin, r"(?s)(?=.*is using CPU)(?=.*\bspin\b)"),
+        (lambda: hold_the_gil_after_the_first(1), "hold_the_gil_after_the_first"),
+        (lambda: signal.raise_signal(signal.SIGSTOP), "stopped"),
+    ],
+    ids=["spinning", "holding_the_gil", "stopped"],
+)
+def test_warning_says_what_the_worker_is_doing(stall, words):
+    assert re.search(words, first_warning_about(stall))
+
+
+class Gate:
+    """Makes a worker wait in one batch, or as it starts, until a file exists."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def wait_at_the_gate(self, index):
+        while index == 0 and not self.path.exists():
+            time.sleep(0.01)
+
+
+@pytest.mark.usefixtures("early_warning")
+def test_slow_batch_is_warned_of_ever_more_rarely_and_then_arrives(tmp_path):
+    shmpool.enable(size="4MiB")
+    gate = Gate(tmp_path / "open")
+    batches = iter(patient(Numbered(8, visit=gate.wait_at_the_gate)))
+    with once_warned(gate.path.touch, count=2, at_least=3) as messages:
+        check_epoch(batches, 8)
+    # At a steady rate there would be ten.
+    assert 2 <= len(messages) <= 6 and all("wait_at_the_gate" in each for each in messages)
+
+
+@pytest.mark.usefixtures("early_warning")
+def test_worker_that_stalls_in_its_init_function_is_named(tmp_path):
+    shmpool.enable(size="4MiB")
+    gate = Gate(tmp_path / "open")
+    batches = iter(patient(Numbered(8), worker_init_fn=gate.wait_at_the_gate))
+    with once_warned(gate.path.touch) as messages:
+        check_epoch(batches, 8)
+    assert messages and f"pid {batches._workers[0].pid}" in messages[0]
+    assert "wait_at_the_gate" in messages[0]
+
+
+@pytest.mark.usefixtures("early_warning")
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.long)])
+def test_worker_in_a_new_interpreter_survives_warnings_as_it_starts_and_shows_its_stack(
+    method, tmp_path
+):
+    shmpool.enable(size="4MiB")
+    gate = Gate(tmp_path / "open")
+    options = {"sampler": [1, 0], "num_workers": 1, "multiprocessing_context": method}
+    batches = iter(patient(Numbered(2, visit=gate.wait_at_the_gate), **options))
+    assert check(next(batches)) == [1]
+    with once_warned(gate.path.touch, at_most=30) as messages:
+        assert check(next(batches)) == [0]
+    assert messages and "batch 1" in messages[0] and "wait_at_the_gate" in messages[0]
+
+
+@PINNED_OR_NOT
+def test_long_step_and_steady_waiting_are_no_stall(pin, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("shmpool._diagnostics.stalls.FIRST_WARNING", 1)
+    shmpool.enable(size="4MiB")
+    steady = Numbered(24, visit=lambda _: time.sleep(0.05))
+    with Warnings() as warnings:
+        for batch in patient(steady, num_workers=1, pin_memory=pin):
+            time.sleep(1.2 if check(batch) == [0] else 0)
+    assert warnings.messages == []
+
+
+@pytest.mark.usefixtures("early_warning")
+def test_with_diagnosis_off_a_stall_is_silent(monkeypatch):
+    def job():
+        shmpool.enable(size="4MiB")
+        with Warnings() as warnings:
+            check_epoch(patient(Numbered(4, visit=lambda index: time.sleep(1.5 * (index == 1)))), 4)
+        assert warnings.messages == []
+
+    monkeypatch.setenv("SHMPOOL_DIAGNOSE", "off")
+    assert in_fork(job) == ""
+
+
+def caught_signals(_=None):
+    mask = int(re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
+    # The C library keeps 32 and 33 for its threads.
+    return {number for number in range(1, 65) if mask >> number - 1 & 1} - {32, 33}
+
+
+def test_with_diagnosis_off_workers_get_no_more_handlers_and_dump_no_stack(monkeypatch):
+    def job():
+        for number in (signal.SIGABRT, signal.SIGILL):  # The test runner has handlers for these.
+            signal.signal(number, signal.SIG_DFL)
+        stock = list(items(caught_signals)), caught_signals()
+        shmpool.enable(size="4MiB")
+        assert (list(items(caught_signals)), caught_signals()) == stock
+        with pytest.raises(RuntimeError, match=r"^DataLoader worker \(pid") as caught:
+            list(items(lambda _: os.abort()))
+        assert __file__ not in str(caught.value)
+
+    monkeypatch.setenv("SHMPOOL_DIAGNOSE", "off")
+    assert in_fork(job) == ""

@@ -1,4 +1,4 @@
-"""A pool with room for three batches slows a loader down, and raises only if waiting cannot help."""
+"""A pool with room for three batches slows a loader, and raises only if waiting cannot help."""
 
 import gc
 import random
@@ -66,9 +66,8 @@ COLLATES = [default_collate, stack, stack_arrays, stack_into_empty]
 @pytest.mark.parametrize(
     ("workers", "prefetch"),
     [
-        (1, 8),
-        (4, 2),
-        *(pytest.param(*each, marks=LONG) for each in [(1, 1), (2, 16), (3, 1), (8, 8), (16, 2)]),
+        (3, 4),
+        *(pytest.param(*each, marks=LONG) for each in [(1, 1), (1, 8), (3, 1), (8, 8), (16, 2)]),
     ],
 )
 def test_every_batch_comes_in_order(workers, prefetch, collate):
@@ -78,7 +77,8 @@ def test_every_batch_comes_in_order(workers, prefetch, collate):
     assert shmpool.stats().reserved_bytes < 7 * MIB
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=LONG)])
+@LONG
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_every_batch_comes_in_order_from_new_interpreters(method):
     make_room_for(3)
     batches = patient(Numbered(32, MIB), num_workers=1, multiprocessing_context=method)
@@ -114,7 +114,7 @@ def test_batches_of_varying_size_come_in_order(vary):
     check_epoch(slowly(patient(dataset, 1, num_workers=4)), len(sizes))
 
 
-@pytest.mark.parametrize("collate", [default_collate, stack])
+@pytest.mark.parametrize("collate", [default_collate, pytest.param(stack, marks=LONG)])
 @pytest.mark.parametrize("later_size", [MIB, MIB // 8])
 def test_later_batches_leave_room_for_a_slow_workers(later_size, collate):
     def sample(index):
@@ -283,7 +283,7 @@ def test_loop_that_keeps_its_batches_gets_the_error_and_can_go_on(collate):
     "options",
     [
         {"num_workers": 4},
-        {"persistent_workers": True},
+        pytest.param({"persistent_workers": True}, marks=LONG),
         pytest.param(
             {"in_order": False},
             marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="new in torch 2.6"),

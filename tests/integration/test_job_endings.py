@@ -107,7 +107,8 @@ def test_workers_that_inherited_each_others_channels_all_leave(number):
 @pytest.mark.parametrize(
     ("method", "states"),
     [
-        ("forkserver", ["idle", "asleep_in_the_dataset"]),
+        ("forkserver", ["asleep_in_the_dataset"]),
+        pytest.param("forkserver", ["idle", "waiting_for_room"], marks=LONG),
         pytest.param("forkserver", ["holding_the_gil", "ignoring_sigterm", "sending"], marks=LONG),
         pytest.param("spawn", ["idle", "holding_the_gil", "waiting_for_room"], marks=LONG),
     ],
@@ -137,7 +138,9 @@ def press_ctrl_c():
 
 @PINNED_OR_NOT
 @pytest.mark.parametrize("workers", ["idle", "busy"])
-@pytest.mark.parametrize("persistent", [True, False], ids=["persistent", "new_workers"])
+@pytest.mark.parametrize(
+    "persistent", [True, pytest.param(False, marks=LONG)], ids=["persistent", "new_workers"]
+)
 def test_next_epoch_runs_after_a_caught_ctrl_c(persistent, workers, pin):  # noqa: F811
     def job():
         interrupted = FORK.RawValue("b", workers == "idle")

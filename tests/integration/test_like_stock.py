@@ -91,7 +91,7 @@ def test_reloading_the_package_changes_nothing():
 
 
 @pytest.mark.parametrize("place", ["dataset", "collate_fn", "worker_init_fn"])
-@pytest.mark.parametrize("length", [10_000, 1_000_000])
+@pytest.mark.parametrize("length", [pytest.param(10_000, marks=pytest.mark.long), 1_000_000])
 def test_long_traceback_arrives_whole_even_if_the_pool_could_not_hold_it(place, length):
     texts = [f"{name} {letter * length} end" for name, letter in zip("ABC", "aé☃", strict=True)]
 
@@ -158,6 +158,7 @@ def test_loader_works_once_eventlet_has_removed_poll():
     in_fork(job)
 
 
+@pytest.mark.long
 def test_loader_works_if_eventlet_removed_poll_before_any_import():
     code = (
         "import select; del select.poll, select.epoll; import shmpool, support; shmpool.enable();"

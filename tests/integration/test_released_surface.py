@@ -31,20 +31,14 @@ def test_public_names_are_the_released_ones_and_shared_list():
     assert all(getattr(shmpool, name).__doc__ for name in shmpool.__all__)
 
 
-@pytest.mark.parametrize(
-    ("name", "signature"),
-    [
-        ("enable", "(size=None, max_size=None, directory=None)"),
-        ("disable", "()"),
-        ("empty", "(*size, **options)"),
-        ("stats", "()"),
-        ("trim", "()"),
-    ],
-)
-def test_signature(name, signature):
-    parameters = inspect.signature(getattr(shmpool, name)).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters]
-    assert str(inspect.Signature(bare)) == signature
+def test_functions_keep_their_signatures():
+    def signature(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+    assert signature(shmpool.enable) == "(size=None, max_size=None, directory=None)"
+    assert signature(shmpool.empty) == "(*size, **options)"
+    assert set(map(signature, (shmpool.disable, shmpool.stats, shmpool.trim))) == {"()"}
 
 
 def test_stats_keeps_its_first_five_fields_and_is_an_immutable_value():

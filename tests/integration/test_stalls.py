@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from forked import Warnings, in_fork
 from test_job_endings import hold_the_gil_after_the_first
-from test_worker_deaths import PINNED_OR_NOT, death, patient, pin, pinning  # noqa: F401
+from test_worker_deaths import PINNED_OR_NOT, patient, pin, pinning  # noqa: F401
 
 import shmpool
 from support import Numbered, check, check_epoch, items
@@ -94,7 +94,7 @@ def test_warning_comes_before_a_long_time_out_and_off_the_main_thread():
 
     def load():
         try:
-            deadlock(timeout=100)
+            deadlock(timeout=20)
         except BaseException as error:
             errors.append(error)
 
@@ -151,7 +151,8 @@ def test_worker_that_stalls_in_its_init_function_is_named(tmp_path):
 
 
 @pytest.mark.usefixtures("early_warning")
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_worker_in_a_new_interpreter_survives_warnings_as_it_starts_and_shows_its_stack(
     method, tmp_path
 ):

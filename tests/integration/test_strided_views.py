@@ -59,14 +59,14 @@ def test_small_crops_of_a_volume_fit_a_pool_far_smaller_than_their_span():
     assert same(list(items(crop, 30)), [crop(index) for index in range(30)])
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex128])
-def test_gappy_view_keeps_its_dtype_shape_and_values(dtype):
-    def views(_):
-        base = (table() % 5).to(dtype)
+def test_gappy_view_keeps_its_dtype_shape_and_values():
+    dtypes = [torch.bool, torch.bfloat16, torch.float64, torch.complex128]
+
+    def views(index):
+        base = (table() % 5).to(dtypes[index])
         return [base[:, 7], base[::50, 100:103].T, base[None, 1::99, None, 9], base[::300, :0]]
 
-    [got] = items(views)
-    assert same(got, views(0))
+    assert same(list(items(views, 4)), [views(index) for index in range(4)])
 
 
 OVERLAPPING = {
@@ -85,25 +85,26 @@ OVERLAPPING = {
 }
 
 
-def check_aliasing(got, expected):
+def check_aliasing(got, expected, case):
     """A write through each view must show in exactly the elements where it shows locally."""
-    assert same(got, expected)
+    assert same(got, expected), case
     for number, pair in enumerate(zip(got, expected, strict=True)):
         for view in pair:
             (view[..., 0] if view.dim() > 1 and not view.is_contiguous() else view).fill_(
                 number + 1
             )
-        assert same(got, expected), f"after a write through view {number}"
+        assert same(got, expected), f"{case}: after a write through view {number}"
     for number, pair in enumerate(zip(got, expected, strict=True)):
         for view in pair:
             view.fill_(number + 100)
-        assert same(got, expected), f"after filling view {number}"
+        assert same(got, expected), f"{case}: after filling view {number}"
 
 
-@pytest.mark.parametrize("views", OVERLAPPING)
-def test_views_alias_exactly_where_their_elements_overlap(views):
-    [got] = items(lambda _: OVERLAPPING[views](table()))
-    check_aliasing(got, OVERLAPPING[views](table()))
+def test_views_alias_exactly_where_their_elements_overlap():
+    names = list(OVERLAPPING)
+    batches = items(lambda index: OVERLAPPING[names[index]](table()), len(names))
+    for name, got in zip(names, batches, strict=True):
+        check_aliasing(got, OVERLAPPING[name](table()), name)
 
 
 def random_views(seed):
@@ -120,4 +121,4 @@ def random_views(seed):
 @pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.long)])
 def test_random_views_alias_exactly_where_their_elements_overlap(count):
     for seed, got in zip(range(count), items(random_views, count), strict=True):
-        check_aliasing(got, random_views(seed))
+        check_aliasing(got, random_views(seed), seed)

@@ -73,22 +73,19 @@ def test_directory_whose_name_is_not_utf_8_works(by_variable, tmp_path, monkeypa
         list(items(lambda _: pattern(0, 4 * MIB)))
 
 
-@pytest.mark.parametrize("name", [os.fsdecode(b"/no/caf\xe9"), "/dev/shm\0", "/" + "x" * 5000])
-def test_impossible_directory_is_named_as_the_setting(name):
-    with pytest.raises(ValueError, match="shmpool: directory="):
-        shmpool.enable(directory=name)
+def test_impossible_directory_is_named_as_the_setting():
+    for name in (os.fsdecode(b"/no/caf\xe9"), "/dev/shm\0", "/" + "x" * 5000):
+        with pytest.raises(ValueError, match="shmpool: directory="):
+            shmpool.enable(directory=name)
 
 
-ABSURD = [2**63, 2**64, 10**400, 10**5000, float("inf"), "1e400", "9" * 5000, "99999999999p"]
-
-
-@pytest.mark.parametrize("size", ABSURD, ids=range(len(ABSURD)))
-def test_absurd_size_gets_our_own_error_and_changes_nothing(size):
+def test_absurd_size_gets_our_own_error_and_absurd_max_size_is_no_limit():
     shmpool.enable(size="2MiB")
-    with pytest.raises((shmpool.OutOfSharedMemoryError, ValueError), match=r"^shmpool.*size"):
-        shmpool.enable(size=size)
-    assert shmpool.stats().reserved_bytes == 2 * MIB
-    shmpool.enable(size="2MiB", max_size=size)
+    for size in (2**63, 2**64, 10**400, 10**5000, float("inf"), "1e400", "9" * 5000, "99999999p"):
+        with pytest.raises((shmpool.OutOfSharedMemoryError, ValueError), match=r"^shmpool.*size"):
+            shmpool.enable(size=size)
+        assert shmpool.stats().reserved_bytes == 2 * MIB
+        shmpool.enable(size="2MiB", max_size=size)
     check_epoch(loader(Numbered(2), num_workers=1), 2)
 
 

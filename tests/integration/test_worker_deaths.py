@@ -66,7 +66,7 @@ def outlive(*workers):
 @PINNED_OR_NOT
 @pytest.mark.parametrize("goes_on", [False, True], ids=["stops", "goes_on"])
 @pytest.mark.parametrize(
-    "name", ["SIGTERM", "SIGUSR1", *(pytest.param(n, marks=LONG) for n in ["SIGHUP", "SIGUSR2"])]
+    "name", ["SIGTERM", *(pytest.param(n, marks=LONG) for n in ["SIGHUP", "SIGUSR1", "SIGUSR2"])]
 )
 def test_checkpoint_finishes_when_a_scheduler_signals_every_process(name, goes_on, pin):
     def job():
@@ -138,9 +138,9 @@ def test_persistent_worker_that_dies_between_epochs_fails_the_next_one(pin):
     def job():
         batches = patient(Numbered(8), persistent_workers=True, pin_memory=pin)
         check_epoch(batches, 8)
-        signal_from_outside(signal.SIGTERM, (worker := batches._iterator._workers[1]).pid)
+        signal_from_outside(signal.SIGUSR1, (worker := batches._iterator._workers[1]).pid)
         outlive(worker)
-        with death("SIGTERM"):
+        with death("SIGUSR1"):
             list(batches)
 
     assert in_fork(job) == ""
@@ -259,7 +259,7 @@ class Fatal:
     ("method", "poison", "size", "cause"),
     [
         ("spawn", Unloadable, MIB, "ValueError.*not a number"),
-        ("forkserver", Unloadable, MIB, "ValueError.*not a number"),
+        pytest.param("forkserver", Unloadable, MIB, "ValueError.*not a number", marks=LONG),
         pytest.param("spawn", Unloadable, 0, "ValueError.*not a number", marks=LONG),
         pytest.param("forkserver", Unloadable, 0, "ValueError.*not a number", marks=LONG),
         pytest.param("spawn", Fatal, MIB, "SIGKILL", marks=LONG),
@@ -283,6 +283,7 @@ def test_script_without_a_main_guard_and_with_a_large_dataset_ends_in_an_error(t
     assert "RuntimeError: DataLoader worker (pid" in err and "if __name__ ==" in err
 
 
+@LONG
 @pytest.mark.timeout(150)
 def test_under_torchrun_one_rank_explains_a_death_and_the_other_finishes_its_checkpoint(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:

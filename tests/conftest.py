@@ -5,15 +5,18 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 import shmpool  # noqa: E402
-from shmpool import _pool  # noqa: E402
+from shmpool._runtime import runtime  # noqa: E402
+
+gc.freeze()  # or every collection walks all of torch
 
 
 @pytest.fixture
 def no_pool_yet():
-    """Start with no pool, and leave none behind."""
+    """Start with no batch pool, and leave none behind."""
     yield
     shmpool.disable()
-    _pool.current = None
+    runtime.batch_pool = runtime.choice.settings = None
+    runtime.warned.clear()
     gc.collect()
 
 
@@ -28,5 +31,6 @@ def machine(tmp_path, monkeypatch):
     from machines import Machine
 
     made = Machine(tmp_path)
-    monkeypatch.setattr(_pool, "memory", made.memory)
+    monkeypatch.setattr(runtime, "headroom", made.memory)
+    monkeypatch.setattr(runtime, "sharing_pool", None)  # a pool keeps the figures it was made with
     return made

@@ -1,11 +1,9 @@
-#include "bindings/limits.h"
-
-#include <pybind11/stl.h>
-
+// Memory limits, and the files that are reserved under them, as Python sees them.
+// Locking: every call keeps the GIL.
+#include "bindings/python.h"
 #include "limits/headroom.h"
 #include "os/files.h"
 
-namespace py = pybind11;
 using namespace py::literals;
 using namespace shmpool;
 
@@ -40,7 +38,7 @@ void bind_sealed_files(py::module_& module) {
 
 }  // namespace
 
-void bind_limits(py::module_& module) {
+void shmpool::bind_limits(py::module_& module) {
   py::class_<MemoryLimit>(module, "MemoryLimit")
       .def_readonly("limit", &MemoryLimit::limit)
       .def_readonly("available", &MemoryLimit::available)
@@ -50,7 +48,7 @@ void bind_limits(py::module_& module) {
       .def_readonly("doubtful", &MemoryLimit::doubtful);
 
   py::class_<Headroom>(module, "Headroom")
-      .def(py::init<std::string, bool>(), "root"_a = "", "check"_a = true)
+      .def(py::init<std::string, bool, int>(), "root"_a = "", "check"_a = true, "pid"_a = 0)
       .def("host", &Headroom::host)
       .def("cgroup", &Headroom::cgroup)
       .def("oom_kills", &Headroom::oom_kills)

@@ -2,9 +2,7 @@
 // Locking: the GIL.
 #include <system_error>
 
-#include "bindings/limits.h"
 #include "bindings/python.h"
-#include "bindings/worker_memory.h"
 
 using namespace shmpool;
 

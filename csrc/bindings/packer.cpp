@@ -14,7 +14,9 @@ namespace {
 // A longer envelope of a batch travels in a block, so that its record is always short.
 constexpr uint64_t kLongestInlineEnvelope = 1 << 10;
 
-Strided run_of(Range range) { return {.offset = range.offset, .item_size = range.size, .axes = {}}; }
+Strided run_of(Range range) {
+  return {.offset = range.offset, .item_size = range.size, .axes = {}};
+}
 
 bool is_plain(py::handle tensor) {
   const Torch& torch = Torch::get();
@@ -353,8 +355,8 @@ py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_i
   py::list handles;
   for (auto first = sorted.begin(); first != sorted.end();) {
     Pool& pool = *(*first)->pool();
-    const auto last = std::find_if(first, sorted.end(),
-                                   [&](const Block* block) { return block->pool().get() != &pool; });
+    const auto last = std::find_if(
+        first, sorted.end(), [&](const Block* block) { return block->pool().get() != &pool; });
     handles.append(to_bytes(AddressedHandle{.address = PoolAddress::of(pool),
                                             .handle = pool.send({first, last}, owner_in(pool))}));
     first = last;
@@ -377,9 +379,8 @@ void bind_packer(py::module_& module) {
       .def("seal",
            [](Packer& packer, const py::object& owner) {
              return packer.seal([&](Pool& pool) -> std::optional<Owner> {
-               const py::object bytes = py::isinstance<py::function>(owner)
-                                            ? owner(pool.shared_from_this())
-                                            : owner;
+               const py::object bytes =
+                   py::isinstance<py::function>(owner) ? owner(pool.shared_from_this()) : owner;
                if (bytes.is_none()) return {};
                return from_bytes<Owner>(bytes.cast<std::string_view>());
              });

@@ -18,9 +18,10 @@ void bind_lifetime(PoolClass& pool) {
           "create",
           [](const Headroom& headroom, const Sizes& sizes, bool for_batches,
              const std::optional<std::string>& directory, double idle_seconds) {
-            const PoolOptions options{.purpose = for_batches ? Purpose::kBatches : Purpose::kSharing,
-                                      .directory = directory,
-                                      .idle_seconds = idle_seconds};
+            const PoolOptions options{
+                .purpose = for_batches ? Purpose::kBatches : Purpose::kSharing,
+                .directory = directory,
+                .idle_seconds = idle_seconds};
             std::shared_ptr<Pool> made;
             without_gil([&] { made = Pool::create(headroom, sizes, options); });
             return made;
@@ -42,7 +43,8 @@ void bind_lifetime(PoolClass& pool) {
                     housekeeping::keep_attached(fetched);
                     return fetched;
                   })
-      .def("keep_attached", [](Pool& self) { housekeeping::keep_attached(self.shared_from_this()); })
+      .def("keep_attached",
+           [](Pool& self) { housekeeping::keep_attached(self.shared_from_this()); })
       .def("fileno", [](const Pool& self) { return self.file().fd(); })
       .def("address", [](const Pool& self) { return to_bytes(PoolAddress::of(self)); });
 }
@@ -55,7 +57,8 @@ void bind_memory(PoolClass& pool) {
              auto block = self.allocate_ahead(size, spare, while_growing);
              return block ? to_python(std::move(*block)) : py::none();
            })
-      .def("resize", [](Pool& self, const Sizes& sizes) { without_gil([&] { self.resize(sizes); }); })
+      .def("resize",
+           [](Pool& self, const Sizes& sizes) { without_gil([&] { self.resize(sizes); }); })
       .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })
       .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
       .def("stats", &Pool::stats)
@@ -65,10 +68,14 @@ void bind_memory(PoolClass& pool) {
 
 void bind_owners(PoolClass& pool) {
   pool.def("open_channel", [](Pool& self) { return to_python(self.open_channel()); })
-      .def("owner_of", [](Pool& self,
-                          const BlockObject& channel) { return to_bytes(self.owner_of(channel.block)); })
+      .def("owner_of",
+           [](Pool& self, const BlockObject& channel) {
+             return to_bytes(self.owner_of(channel.block));
+           })
       .def("discard_messages",
-           [](Pool& self, std::string_view owner) { self.discard_messages(from_bytes<Owner>(owner)); })
+           [](Pool& self, std::string_view owner) {
+             self.discard_messages(from_bytes<Owner>(owner));
+           })
       .def("this_process", [](Pool& self) { return to_bytes(self.this_process()); })
       .def("process_lives",
            [](const Pool& self, std::string_view process) {
@@ -110,8 +117,9 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   };
   pool.def("member", find_worker, py::return_value_policy::reference_internal)
       .def("serve", serve, py::return_value_policy::reference_internal)
-      .def("begin_collate",
-           [](Pool& self, uint64_t spare) { collate_blocks::begin(self.shared_from_this(), spare); });
+      .def("begin_collate", [](Pool& self, uint64_t spare) {
+        collate_blocks::begin(self.shared_from_this(), spare);
+      });
   module.def("end_collate", &collate_blocks::end);
   module.def("start_housekeeping", &housekeeping::start);
 }

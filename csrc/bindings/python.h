@@ -78,6 +78,8 @@ struct AddressedHandle {
   Handle handle;
 };
 
+void bind_limits(py::module_& module);
+void bind_worker_memory(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_storages(py::module_& module);
 void bind_packer(py::module_& module);

@@ -78,7 +78,8 @@ BlockObject* BlockObject::behind(py::handle storage) {
   const Torch& torch = Torch::get();
   BlockObject* found = look_up(registry().by_storage, as_int(torch.cdata.of(storage)));
   // Only now, since asking a copy-on-write storage for its address would copy it.
-  return found != nullptr && torch.address(storage) == found->block.bytes().data() ? found : nullptr;
+  return found != nullptr && torch.address(storage) == found->block.bytes().data() ? found
+                                                                                   : nullptr;
 }
 
 BlockObject* BlockObject::at(const std::byte* address) {
@@ -156,8 +157,9 @@ void bind_storages(py::module_& module) {
   module.def("new_storage", [](Pool& pool, uint64_t size) {
     return storage_or_none(allocate_unless_bounded(pool, size));
   });
-  module.def("copy_into",
-             [](Pool& pool, py::handle storage) { return storage_or_none(copy_of(pool, storage)); });
+  module.def("copy_into", [](Pool& pool, py::handle storage) {
+    return storage_or_none(copy_of(pool, storage));
+  });
   module.def("move_into", &move_into);
 }
 

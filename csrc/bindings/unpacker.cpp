@@ -95,7 +95,8 @@ class Unpacker {
                             std::cmp_equal(as_int(shape[0]) * item_size, block->bytes().size());
       return is_whole ? flat : torch.as_strided.call(flat, shape, strides, start);
     }
-    const py::object tensor = torch.empty(0, py::arg("dtype") = dtype, py::arg("device") = torch.cpu);
+    const py::object tensor =
+        torch.empty(0, py::arg("dtype") = dtype, py::arg("device") = torch.cpu);
     return torch.set.call(tensor, storage_of(source, fallback), start, shape, strides);
   }
 

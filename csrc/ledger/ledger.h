@@ -78,7 +78,7 @@ class Ledger {
     uint64_t pool_id, heap_size, page_size;
     uint64_t last_serial;  // serials never repeat
     uint32_t chunks;
-    std::atomic<Slot> slots;  // none from here on was ever used
+    std::atomic<Slot> slots;                                   // none from here on was ever used
     std::array<std::atomic<uint64_t>, kMaxProcesses> serials;  // of each slot; 0 if it is vacant
     std::array<std::atomic<uint64_t>, kMaxChunks> dirty;       // words in which a hold has ended
     // Derived:

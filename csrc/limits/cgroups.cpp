@@ -7,6 +7,7 @@
 
 #include "limits/text.h"
 #include "os/files.h"
+#include "os/os.h"
 
 namespace shmpool {
 namespace {
@@ -87,11 +88,12 @@ std::vector<std::string> directories_of(const std::string& root, const Path& pat
 
 }  // namespace
 
-Cgroups Cgroups::of_this_process(const std::string& root) {
+Cgroups Cgroups::of_process(const std::string& root, int pid) {
   // A hybrid host lists both hierarchies, and has its memory controller on v1.
   bool v1 = false;
   std::string path;
-  for (const auto& line : text::split(text::of(root + "/proc/self/cgroup"), '\n')) {
+  const std::string process = pid == 0 ? "self" : std::to_string(pid);
+  for (const auto& line : text::split(text::of(root + "/proc/" + process + "/cgroup"), '\n')) {
     const auto fields = text::split(line, ':');
     if (fields.size() < 3 || v1) continue;
     v1 = lists_memory(fields[1]);

@@ -8,8 +8,8 @@
 namespace shmpool {
 
 struct Cgroups {
-  // `root` is where proc/ and sys/ are found.
-  static Cgroups of_this_process(const std::string& root);
+  // `root` is where proc/ and sys/ are found. A `pid` of 0 is this process.
+  static Cgroups of_process(const std::string& root, int pid);
 
   bool v1 = false;
   std::vector<std::string> directories;  // those that are mounted, innermost first

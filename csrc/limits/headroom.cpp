@@ -99,8 +99,8 @@ MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string
 
 }  // namespace
 
-Headroom::Headroom(std::string root, bool check)
-    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_this_process(root_)) {
+Headroom::Headroom(std::string root, bool check, int pid)
+    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_process(root_, pid)) {
   if (const char* ranks = std::getenv("LOCAL_WORLD_SIZE")) {
     ranks_ = std::clamp<uint64_t>(text::number(ranks).value_or(1), 1, 1024);
   }

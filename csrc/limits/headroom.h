@@ -32,8 +32,8 @@ struct MemoryLimit {
 class Headroom {
  public:
   // `root` is where proc/ and sys/ are found. With `check` off the figures are still reported,
-  // but nothing is refused or given back because of them.
-  explicit Headroom(std::string root = "", bool check = true);
+  // but nothing is refused or given back because of them. A `pid` gives another process's figures.
+  explicit Headroom(std::string root = "", bool check = true, int pid = 0);
 
   [[nodiscard]] MemoryLimit host() const;
   // The tightest of this process's cgroup and its ancestors, if any has a limit.

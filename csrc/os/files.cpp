@@ -22,8 +22,6 @@ constexpr int kAllSeals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SE
 
 }  // namespace
 
-uint64_t process_id() { return getpid(); }
-
 std::vector<std::string> subdirectories(const std::string& path) {
   std::vector<std::string> found;
   std::error_code error;

@@ -10,8 +10,6 @@
 
 namespace shmpool::os {
 
-uint64_t process_id();
-
 // The paths of the directories in `path`; none if it is absent or not ours to read.
 std::vector<std::string> subdirectories(const std::string& path);
 // False if the file system of `directory` has no fallocate. Other failures, such as a full disk,

@@ -26,7 +26,7 @@ namespace {
 
 // Spelled out because the headers of a manylinux build are older than the kernels it runs on.
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, Linux 5.14
-constexpr int kCollapse = 25;  // MADV_COLLAPSE, Linux 6.1
+constexpr int kCollapse = 25;      // MADV_COLLAPSE, Linux 6.1
 
 [[noreturn]] void fail(int error, const std::string& action) {
   const std::string words =
@@ -143,9 +143,9 @@ void File::reserve(uint64_t offset, uint64_t size) const {
 
 bool File::punch(uint64_t offset, uint64_t size) const {
   return intact() && uninterrupted([&] {
-           return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                            static_cast<off_t>(offset), static_cast<off_t>(size));
-         }) == 0;
+                       return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                                        static_cast<off_t>(offset), static_cast<off_t>(size));
+                     }) == 0;
 }
 
 void File::lock_byte(uint64_t offset) const {

@@ -60,7 +60,8 @@ std::optional<Block> Pool::allocate_ahead(uint64_t size, uint64_t spare, Runner 
     ceiling_ = reserved + std::min(more, less(segment_.layout().payload_size, reserved));
     ceiling_time_ = now;
   }
-  const uint64_t most = std::min(header().max_size.load(), std::max<uint64_t>(ceiling_, backing_.reserved()));
+  const uint64_t most =
+      std::min(header().max_size.load(), std::max<uint64_t>(ceiling_, backing_.reserved()));
   return take(size, less(most, spare), slow);
 } catch (const Shortage&) {
   return {};

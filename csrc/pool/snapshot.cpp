@@ -27,7 +27,7 @@ uint64_t held_bytes(const Ledger::Chunk& chunk, Slot slot, std::vector<bool>& se
 }
 
 // The ledger's own count includes blocks that were let go of and have not been swept yet.
-uint64_t used_bytes(const Ledger::Chunk& chunk, const std::vector<bool>& held) {
+uint64_t live_bytes(const Ledger::Chunk& chunk, const std::vector<bool>& held) {
   uint64_t total = 0;
   for (BlockId id = 0; id < kChunkBlocks; ++id) {
     if (held[id] || chunk.records[id].claims > 0) total += chunk.records[id].range.size;
@@ -69,7 +69,7 @@ Snapshot Snapshot::take(int pid, int fd) {
     std::vector<bool> held(kChunkBlocks);
     for (size_t position = 0; position < slots.size(); ++position)
       snapshot.members[position].held_bytes += held_bytes(*chunk, slots[position], held);
-    snapshot.used_bytes += used_bytes(*chunk, held);
+    snapshot.used_bytes += live_bytes(*chunk, held);
   }
   return snapshot;
 }

@@ -21,7 +21,8 @@ struct Strided {
   std::vector<Axis> axes;
 
   [[nodiscard]] uint64_t nbytes() const;
-  // From the first byte seen to the last. Like what follows, it needs strides that are not negative.
+  // From the first byte seen to the last. Like what follows, it needs strides that are not
+  // negative.
   [[nodiscard]] Range span() const;
   // The same bytes in the order of their addresses, without the axes that only repeat them.
   [[nodiscard]] Strided in_memory_order() const;

@@ -11,9 +11,19 @@ import torch
 from . import _config, _storage, _strategy
 from ._errors import OutOfSharedMemoryError
 from ._runtime import runtime as _process
+from ._shared_list.sequence import SharedList
 from ._stats import Stats, stats, trim
 
-__all__ = ["OutOfSharedMemoryError", "Stats", "disable", "empty", "enable", "stats", "trim"]
+__all__ = [
+    "OutOfSharedMemoryError",
+    "SharedList",
+    "Stats",
+    "disable",
+    "empty",
+    "enable",
+    "stats",
+    "trim",
+]
 
 
 def enable(

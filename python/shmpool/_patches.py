@@ -85,7 +85,10 @@ PATCHES = (
         _REDUCTIONS + "reduce_storage",
         sharing.storage_reducer,
         "Sends a storage as a handle.",
-        (_STORAGE + "_shared_incref", *_within(_REDUCTIONS, "shared_cache rebuild_storage_filename")),
+        (
+            _STORAGE + "_shared_incref",
+            *_within(_REDUCTIONS, "shared_cache rebuild_storage_filename"),
+        ),
     ),
     Patch(
         "multiprocessing.reduction:ForkingPickler.dumps",
@@ -153,7 +156,9 @@ PATCHES = (
         _processes.starting,
         "Passes on the strategy and the pools, and gives a loader's worker its stand-ins.",
         (
-            *_within("multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"),
+            *_within(
+                "multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"
+            ),
             *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
             *_within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
             "multiprocessing.synchronize:Event#_flag",

@@ -93,14 +93,18 @@ class Runtime:
                 return self._create_batch_pool(settings, sizes)
             except _core.Shortage as shortage:
                 action = "reserve {} for its size setting (SHMPOOL_SIZE), which you can lower"
-                raise self.no_room(shortage, action, settings.size, settings.directory) from shortage
+                raise self.no_room(
+                    shortage, action, settings.size, settings.directory
+                ) from shortage
 
     def _create_batch_pool(self, settings: Settings, sizes: _core.Sizes) -> _core.Pool:
         directory = settings.directory
         if directory is not None and (warning := _directories.check(directory)):
             _log.logger.warning("%s", warning)
         place = None if directory is None else os.fsencode(directory)
-        pool = self.batch_pool = _core.Pool.create(self.headroom(), sizes, True, place, IDLE_SECONDS)
+        pool = self.batch_pool = _core.Pool.create(
+            self.headroom(), sizes, True, place, IDLE_SECONDS
+        )
         self.batch_directory, self._made_batch_pool = directory, True
         if settings.log:
             _log.report_pool(pool, settings)

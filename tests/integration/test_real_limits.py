@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shmpool
-from shmpool import _pool
+from shmpool._runtime import runtime
 from support import MIB, Numbered, call, check_epoch, items, loader
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
@@ -32,12 +32,14 @@ def limited(function, *arguments, **options):
 
 
 def keep_every_batch():
-    free, kept = _pool.memory().cgroup().available, []
+    free, kept = runtime.headroom().cgroup().available, []
     shmpool.enable()
     with pytest.raises(shmpool.OutOfSharedMemoryError) as caught:
         kept.extend(loader(Numbered(1000, 4 * MIB), 8, timeout=0))
     check_epoch(kept, 8 * len(kept))
-    print(f"kills={_pool.memory().oom_kills()} share={shmpool.stats().reserved_bytes / free:.2f}")
+    print(
+        f"kills={runtime.headroom().oom_kills()} share={shmpool.stats().reserved_bytes / free:.2f}"
+    )
     print(str(caught.value).rpartition("OutOfSharedMemoryError: ")[2])
 
 
@@ -53,7 +55,7 @@ def keep_every_batch_on_stock():
 
 def test_stock_is_killed_instead():
     # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
-    witness = f"{sys.executable} -c 'import shmpool; print(shmpool._pool.memory().oom_kills())'"
+    witness = f"{sys.executable} -c 'import shmpool; print(shmpool._runtime.runtime.headroom().oom_kills())'"
     script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
     within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]
     assert int(call(keep_every_batch_on_stock, within=within, timeout=380)[0]) > 0
@@ -62,7 +64,7 @@ def test_stock_is_killed_instead():
 def ask_too_much():
     with pytest.raises(shmpool.OutOfSharedMemoryError, match="cgroup"):
         shmpool.enable(size="4GiB")
-    print(shmpool.stats().reserved_bytes, _pool.memory().oom_kills())
+    print(shmpool.stats().reserved_bytes, runtime.headroom().oom_kills())
 
 
 def test_size_past_the_limit_raises():
@@ -73,12 +75,12 @@ def reserve_over_page_cache(path):
     with open(path, "rb") as file:
         while file.read(MIB):
             pass
-        source = _pool.memory().cgroup().source
+        source = runtime.headroom().cgroup().source
         with open(source.replace("max", "current").replace("limit_in", "usage_in")) as charged:
             assert int(charged.read()) > 950 * MIB
         shmpool.enable(size="500MiB")
     check_epoch(loader(Numbered(8, MIB)), 8)
-    print(_pool.memory().oom_kills())
+    print(runtime.headroom().oom_kills())
 
 
 def test_cgroup_full_of_page_cache_refuses_nothing(tmp_path):
@@ -104,7 +106,7 @@ def reserve_at_once():
         rank.start()
     for rank in ranks:
         rank.join()
-    print([rank.exitcode for rank in ranks], _pool.memory().oom_kills())
+    print([rank.exitcode for rank in ranks], runtime.headroom().oom_kills())
 
 
 def test_eight_processes_that_reserve_at_once_kill_nobody():

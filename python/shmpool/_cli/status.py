@@ -73,7 +73,9 @@ def render(job: Job) -> str:
     rows = [["PID", "NAME", "ROLE", "HOLDS", "PRIVATE", "DOING"]]
     for each in job["processes"]:
         role = each["role"] + ("" if each["worker_id"] is None else f" {each['worker_id']}")
-        doing = "" if each["activity"] is None else f"{each['activity']} for {each['seconds']:.1f} s"
+        doing = (
+            "" if each["activity"] is None else f"{each['activity']} for {each['seconds']:.1f} s"
+        )
         doing += "" if each["batch"] is None else f" (batch {each['batch']})"
         doing += " [stopped]" if each["stopped"] else ""
         sizes = amount(each["held_bytes"]), amount(each["private_bytes"])
@@ -84,7 +86,9 @@ def render(job: Job) -> str:
 def render_list(found: list[Job]) -> str:
     rows = [["PID", "PROCESSES", "RESERVED", "USED", "COMMAND"]]
     for job in found:
-        sizes = [sum(pool[key] for pool in job["pools"]) for key in ("reserved_bytes", "used_bytes")]
+        sizes = [
+            sum(pool[key] for pool in job["pools"]) for key in ("reserved_bytes", "used_bytes")
+        ]
         rows.append(
             [str(job["pid"]), str(len(job["processes"])), *map(amount, sizes), job["command"][:60]]
         )

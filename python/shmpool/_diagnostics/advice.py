@@ -34,7 +34,9 @@ def for_epoch(figures: Figures) -> str | None:
         return None
     if figures.held_back > 0.25 * running:
         return "raise max_size or the memory limit. Workers waited for room in the pool."
-    return _about_pickling(figures, busy) or _about_a_laggard(figures) or _about_cores(figures, busy)
+    return (
+        _about_pickling(figures, busy) or _about_a_laggard(figures) or _about_cores(figures, busy)
+    )
 
 
 def heaviest_pickled_type(batch: object) -> str | None:

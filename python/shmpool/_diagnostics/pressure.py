@@ -55,7 +55,9 @@ class _LimitCheck:
         room = None if "limit" in runtime.warned else runtime.headroom().cgroup()
         if room is None or room.available + room.doubtful > (1 - _THRESHOLD) * room.limit:
             return
-        fate = "all but stops the job" if room.throttles else "kills a process, or the whole container"
+        fate = (
+            "all but stops the job" if room.throttles else "kills a process, or the whole container"
+        )
         runtime.warn_once(
             "limit",
             lambda: (

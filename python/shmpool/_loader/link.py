@@ -152,7 +152,9 @@ class Link:
 
     def _begin_waiting(self) -> float:
         now = self._waiting_since = time.monotonic()
-        self._next_warning = now + stalls.FIRST_WARNING if self.route.settings.diagnose else math.inf
+        self._next_warning = (
+            now + stalls.FIRST_WARNING if self.route.settings.diagnose else math.inf
+        )
         return now
 
     def _warn_of_stall(self, now: float, debts: list[Debt]) -> None:

@@ -83,7 +83,9 @@ class Readiness:
 class Reader:
     def __init__(self) -> None:
         reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 20)  # the kernel may grant less
+        writer.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 20
+        )  # the kernel may grant less
         reader.setblocking(False)
         writer.setblocking(False)
         self._socket, self.writer = Descriptor(reader.detach()), Descriptor(writer.detach())

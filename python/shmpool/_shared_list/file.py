@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import _core, _errors, _pool
+from .. import _core
 from .._descriptor import Descriptor
+from .._runtime import runtime
 
 _STEP = 1 << 20  # written at a time, so that no second copy builds up in private memory
 _WORD = 8
@@ -86,9 +87,9 @@ def _append(fd: int, end: int, data: memoryview) -> int:
     while end < total:
         step = data[:_STEP]
         try:
-            _pool.memory().reserve(fd, end, len(step), total)
+            runtime.headroom().reserve(fd, end, len(step), total)
         except _core.Shortage as shortage:
-            raise _errors.no_room(shortage, "grow a SharedList to {}", total) from None
+            raise runtime.no_room(shortage, "grow a SharedList to {}", total) from None
         count = os.pwrite(fd, step, end)
         end, data = end + count, data[count:]
     return end

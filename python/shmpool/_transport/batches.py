@@ -30,7 +30,11 @@ def pack(item: object) -> _core.Packer:
 def _reduce_other(packer: _core.Packer, item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return tensors.reduce_to_plain(item, may_copy=True)
-    if item.nbytes < _WORTH_A_BLOCK or item.dtype.kind not in "biufcmMSU" or not item.dtype.isnative:
+    if (
+        item.nbytes < _WORTH_A_BLOCK
+        or item.dtype.kind not in "biufcmMSU"
+        or not item.dtype.isnative
+    ):
         return NotImplemented
     order = "F" if np.isfortran(item) else "C"
     number = packer.add_array(item.T if order == "F" else item)

@@ -60,7 +60,10 @@ class Delivery:
         return self._unpacker.nbytes
 
     def is_of(self, message: Message) -> bool:
-        return (message.handles, message.envelope) == (self._message.handles, self._message.envelope)
+        return (message.handles, message.envelope) == (
+            self._message.handles,
+            self._message.envelope,
+        )
 
     def open(self) -> Any:
         message, unpacker = self._message, self._unpacker

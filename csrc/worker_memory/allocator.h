@@ -1,0 +1,46 @@
+// Where a worker's large allocations come from: the lender if it agrees, else the arena, else the
+// library's own allocator. Torch's and NumPy's hooks both call this.
+// Locking: any thread may call anything but start(), whose calls must not overlap. The lender is
+// called with no lock held. A fork takes the arena's lock, so call nothing here while holding
+// another lock that a fork takes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "limits/headroom.h"
+#include "worker_memory/arena.h"
+
+namespace shmpool::worker_memory {
+
+// A source of memory that is asked before the arena. Its memory is page-aligned and not zeroed.
+struct Lender {
+  virtual void* lend(size_t size) noexcept = 0;           // null: declined
+  virtual size_t size_of(const void* data) noexcept = 0;  // 0: not its pointer
+  virtual bool take_back(void* data) noexcept = 0;        // false: not its pointer
+
+ protected:
+  ~Lender() = default;
+};
+
+// Opens this process's arena, which keeps at most `cache` freed bytes. A forked child calls it
+// again if it is a worker too. Throws std::system_error if there are no addresses for an arena;
+// everything else then works without one.
+void start(const Headroom& headroom, std::optional<uint64_t> cache);
+// The lender must stay set, and alive, for as long as anything that it lent.
+void set_lender(Lender* lender);
+
+void end_batch() noexcept;
+void give_back() noexcept;
+// To be called about four times a second.
+void tend(bool memory_is_short) noexcept;
+
+// For the hooks. Null, 0 and false all mean that this is a matter for the library's allocator.
+void* allocate(size_t size, Contents contents) noexcept;
+size_t size_of(const void* data) noexcept;
+bool release(void* data) noexcept;
+// Copies the first `size` bytes of `data`, which came from allocate(), and releases it.
+void move_out(void* data, void* destination, size_t size) noexcept;
+
+}  // namespace shmpool::worker_memory

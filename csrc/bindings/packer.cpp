@@ -14,6 +14,9 @@ namespace {
 // A longer envelope of a batch travels in a block, so that its record is always short.
 constexpr uint64_t kLongestInlineEnvelope = 1 << 10;
 
+// A span this short weighs less than a tensor object, so its gaps do not matter.
+constexpr uint64_t kShortSpan = 256;
+
 Strided run_of(Range range) {
   return {.offset = range.offset, .item_size = range.size, .axes = {}};
 }
@@ -200,7 +203,7 @@ bool Packer::plan_spans(Group& group) {
     std::span<View* const> views;
     Range span;
     uint64_t seen;
-    [[nodiscard]] bool dense() const { return span.size <= 2 * seen; }
+    [[nodiscard]] bool dense() const { return span.size <= std::max(2 * seen, kShortSpan); }
   };
   std::ranges::sort(group, {}, [](const View* view) { return view->part.offset; });
   std::vector<Run> runs;

@@ -46,6 +46,7 @@ void bind_lifetime(PoolClass& pool) {
       .def("keep_attached",
            [](Pool& self) { housekeeping::keep_attached(self.shared_from_this()); })
       .def("fileno", [](const Pool& self) { return self.file().fd(); })
+      .def("is_open", [](const Pool& self) { return self.file().intact(); })
       .def("address", [](const Pool& self) { return to_bytes(PoolAddress::of(self)); });
 }
 

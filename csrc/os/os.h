@@ -42,6 +42,7 @@ class File {
 
   // The same file through a new open file description, whose locks are its own.
   [[nodiscard]] File reopen() const;
+  [[nodiscard]] bool intact() const;
   [[nodiscard]] int fd() const;
   [[nodiscard]] int number() const { return fd_; }  // unchecked
   int release() { return std::exchange(fd_, -1); }
@@ -56,8 +57,6 @@ class File {
   [[nodiscard]] bool byte_is_locked(uint64_t offset) const;
 
  private:
-  [[nodiscard]] bool intact() const;
-
   int fd_ = -1;
   std::pair<uint64_t, uint64_t> identity_;  // device and inode
 };

@@ -41,30 +41,27 @@ void serve_trainer() {
   duty.chore(duty.pool->headroom().is_short());
 }
 
-void detach_deserted_pools() {
-  for (const auto& pool : Pool::all()) {
-    const Header& header = pool->header();
-    if (pool->process_lives(header.creator)) continue;
-    pool->reap();
-    if (header.ledger.live_claims > 0) continue;
-    const std::scoped_lock lock(state().mutex);
-    std::erase(state().attached, pool);
-  }
+void detach_if_deserted(const std::shared_ptr<Pool>& pool) {
+  if (pool->process_lives(pool->header().creator)) return;
+  if (pool->has_unread_messages()) return;
+  const std::scoped_lock lock(state().mutex);
+  std::erase(state().attached, pool);
 }
 
-void tend_pools() {
-  for (const auto& pool : Pool::all()) pool->tend();
+// A lock may be busy, or descriptors short. The next round tries again.
+void attempt(const std::function<void()>& job) try {
+  job();
+} catch (const std::exception&) {
+  return;
 }
 
 void* run(void* /*unused*/) {
   while (true) {
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
-    for (const auto job : {serve_trainer, detach_deserted_pools, tend_pools}) {
-      try {
-        job();
-      } catch (const std::exception&) {
-        continue;  // a busy lock or a lack of descriptors; the next round tries again
-      }
+    attempt(serve_trainer);
+    for (const auto& pool : Pool::all()) {
+      attempt([&] { pool->tend(); });
+      attempt([&] { detach_if_deserted(pool); });
     }
   }
 }

@@ -54,6 +54,12 @@ void Pool::discard_messages(const Owner& owner) {
   ledger_.drop_messages([&](const Owner& other) { return other == owner; });
 }
 
+bool Pool::has_unread_messages() {
+  reap();
+  const LockGuard lock(*this);
+  return header().ledger.live_claims > 0;
+}
+
 // Needs the table lock. An unread message may hold the last end of another channel.
 void Pool::reap_here() {
   for (Slot slot = 0; slot < header().ledger.slots; ++slot) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <new>
 #include <stdexcept>
 
@@ -12,6 +11,7 @@
 namespace shmpool::worker_memory {
 
 // These have external linkage, or the compiler would assume that it knows every subclass.
+// NOLINTBEGIN(misc-use-internal-linkage)
 namespace c10 {
 
 using Deleter = void (*)(void*);
@@ -34,6 +34,7 @@ struct Allocator {
 };
 
 }  // namespace c10
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace {
 
@@ -43,9 +44,9 @@ struct Unfit : std::runtime_error {
 
 template <typename Type>
 Type* exported(const char* name) {
-  void* symbol = os::find_symbol("libc10.so", name);
+  void* symbol = os::find_symbol("libc10.so", name);  // NOLINT(misc-const-correctness)
   if (symbol == nullptr) throw Unfit(std::string("no loaded libc10.so exports ") + name);
-  return std::bit_cast<Type*>(symbol);
+  return reinterpret_cast<Type*>(symbol);
 }
 
 // Torch's own allocator, and the object through which it reports to the memory profiler.
@@ -90,10 +91,11 @@ struct Hook final : c10::Allocator {
 // Calls nothing, since a call through the wrong entry could do anything.
 bool has_known_virtual_functions(const c10::Allocator* allocator) {
   // A table starts with an offset and the type, and a destructor takes two entries.
-  enum Entry : uint8_t { kFirst = 2, kAllocate = 4, kIsSimple, kRawDeleter, kCopyData, kEntries };
+  constexpr int kFirst = 2;
+  enum Entry : uint8_t { kAllocate = kFirst + 2, kIsSimple, kRawDeleter, kCopyData, kEntries };
   const auto* base = exported<void* const>("_ZTVN3c109AllocatorE");
   const auto* is_simple = exported<void>("_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE");
-  const auto* own = *std::bit_cast<void* const* const*>(allocator) - kFirst;
+  const auto* own = *reinterpret_cast<void* const* const*>(allocator) - kFirst;
   // In the base class, allocate and copy_data are the two that are pure.
   return os::symbol_size(static_cast<const void*>(base)) == kEntries * sizeof(void*) &&
          base[kAllocate] == base[kCopyData] && base[kRawDeleter] != base[kCopyData] &&
@@ -117,7 +119,8 @@ uint64_t round_trip(c10::Allocator& allocator) {
 }
 
 void install() {
-  static auto* const hook = new Hook;  // never destroyed: storages point at it until the exit
+  // Never destroyed: storages point at it until the exit.
+  static auto* const hook = new Hook;  // NOLINT(misc-const-correctness)
   const auto current = exported<c10::Allocator*()>("_ZN3c1015GetCPUAllocatorEv");
   if (current() == hook) return;
   c10::Allocator* own = exported<c10::Allocator*()>("_ZN3c1022GetDefaultCPUAllocatorEv")();

@@ -68,7 +68,8 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
     probe = torch.empty(0, device=options.get("device"), layout=options.get("layout"))
     if not probe.is_cpu or probe.layout is not torch.strided:
         return torch.empty(*size, **options)
-    like = torch.empty(*size, **options | {"device": "meta"})
+    options["device"] = "meta"
+    like = torch.empty(*size, **options)
     storage = _storage.for_a_batch(like.nbytes)
     tensor = _storage.view_of(storage, like.dtype, 0, like.shape, like.stride())
     return tensor.requires_grad_(like.requires_grad)

@@ -80,7 +80,7 @@ def _bytes(name: str, value: object) -> int:
         if match := _SIZE.fullmatch(value.strip().lower().replace("_", "")):
             amount = float(match[1]) * 1024 ** " kmgtp".index(match[2] or " ")
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(max(min(value, _LARGEST_SIZE), -1))  # type: ignore[type-var,arg-type]
+        amount = float(max(min(value, _LARGEST_SIZE), -1))  # type: ignore[arg-type]
     if not (amount == 0 or amount >= 1):
         raise ValueError(
             f"shmpool: {name}={value!r} is not a size. Give a number of bytes, or a number with"

@@ -186,7 +186,7 @@ PATCHES = (
         _ITERATOR + "._try_get_data",
         None,
         "Waits for a result, and names the cause of a death or a stall. The same method of"
-        " another class of iterator, such as torchdata's, is patched when that class is first used.",
+        " another class of iterator, such as torchdata's, is patched on its first use.",
         _within(_ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
     ),
     Patch(

@@ -60,8 +60,8 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def closing_childs_end(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def spawnv_passfds(path: Any, args: Any, passfds: Any) -> Any:
-        """Python keeps the pipe's reading end while it writes, so a dead child blocks it for good."""
+    def spawnv_passfds(path: Any, args: Any, passfds: list[int]) -> Any:
+        """Python keeps the pipe's reading end while it writes, so a dead child blocks it."""
         pid = stock(path, args, passfds)
         launch = runtime.part(Destination).launch
         if runtime.choice.on and launch and passfds is getattr(launch.popen, "_fds", None):

@@ -82,8 +82,16 @@ class Runtime:
             self.warned.add(topic)
             _log.logger.warning("shmpool: %s", words())
 
+    def forget_closed_pools(self) -> None:
+        """A process that has closed all its descriptors starts afresh. Its tensors stay valid."""
+        if self.batch_pool is not None and not self.batch_pool.is_open():
+            self.batch_pool = None
+        if self.sharing_pool is not None and not self.sharing_pool.is_open():
+            self.sharing_pool = None
+
     def configure(self, settings: Settings) -> _core.Pool:
         """Resize the batch pool, or create one if there is none in that directory."""
+        self.forget_closed_pools()
         sizes = _core.Sizes(settings.size, settings.max_size, settings.size_is_default)
         with self._lock:
             try:
@@ -111,11 +119,13 @@ class Runtime:
         return pool
 
     def open_batch_pool(self, settings: Settings) -> _core.Pool:
+        self.forget_closed_pools()
         with self._lock:
             return self.batch_pool or self.configure(settings)
 
     def open_sharing_pool(self) -> _core.Pool | None:
         """None if there can be none, as under a tiny ulimit -f. Torch's own way may still work."""
+        self.forget_closed_pools()
         if self.sharing_pool is None:
             with self._lock, _errors.ignoring(_core.Shortage, OSError):
                 self.sharing_pool = self.sharing_pool or _core.Pool.create(
@@ -125,6 +135,7 @@ class Runtime:
 
     def give_back_free_memory(self) -> None:
         """A parent's batch pool is left alone, since the parent may still want it."""
+        self.forget_closed_pools()
         if self.batch_pool is not None and self._made_batch_pool:
             settings = self.choice.settings
             self.batch_pool.resize(_core.Sizes(0, settings.max_size if settings else None))

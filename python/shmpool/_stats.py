@@ -28,6 +28,7 @@ class Stats:
 
 def stats() -> Stats:
     """Return the figures of the pools, which are all zero before there is one."""
+    runtime.forget_closed_pools()
     _storage.release_left_behind()
     batches = runtime.batch_pool and runtime.batch_pool.stats()
     shared = runtime.sharing_pool and runtime.sharing_pool.stats()
@@ -40,6 +41,7 @@ def stats() -> Stats:
 
 def trim() -> None:
     """Give free memory above ``size`` back to the system now."""
+    runtime.forget_closed_pools()
     _storage.release_left_behind()
     for pool in filter(None, (runtime.batch_pool, runtime.sharing_pool)):
         pool.trim()

@@ -34,7 +34,7 @@ def view_of(
 
 
 def for_a_batch(size: int) -> Storage:
-    """In a worker. This never waits or fails, since workers could deadlock on half-built batches."""
+    """In a worker. It never waits or fails, or workers could deadlock on half-built batches."""
     worker = runtime.worker
     block = worker.pool.allocate_ahead(size, worker.spare(size)) if worker and size else None
     return Storage(size, device=_CPU) if block is None else _core.storage_for_one_batch(block)

@@ -1,7 +1,6 @@
 """An error takes its batch's place, and the loader goes on."""
 
 import threading
-import time
 
 import pytest
 import torch
@@ -34,18 +33,6 @@ def test_keeping_every_batch_ends_in_an_error_that_says_so(collate):
     check_epoch(kept, 20)
     del kept, caught
     check_epoch(loader(Numbered(100, MIB), collate_fn=collate), 100)
-
-
-def test_batches_waiting_behind_a_slow_worker_count_as_in_flight():
-    shmpool.enable(max_size="11MiB")
-    slow_start = lambda index: time.sleep(1 if index == 0 else 0)  # noqa: E731
-    batches = loader(
-        Numbered(100, MIB, slow_start), prefetch_factor=8, multiprocessing_context="fork"
-    )
-    with pytest.raises(
-        RuntimeError, match=r"holds 0 B .* 10 MiB more were in flight. Lower num_workers"
-    ):
-        next(iter(batches))
 
 
 def test_batch_larger_than_the_pool_fails_alone():

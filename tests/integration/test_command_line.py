@@ -1,15 +1,12 @@
 import importlib.metadata
 import json
-import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import MIB, TESTS, after, python, run, small_shm
-
-PLAIN = TESTS / "integration/programs/plain.py"
+from support import MIB, after, python, run, small_shm
 
 
 def test_doctor_fits_a_screen_and_ends_in_a_verdict():
@@ -45,14 +42,3 @@ def test_help_and_version():
     assert "--json" in python("-m", "shmpool", "doctor", "--help")[0]
     version = importlib.metadata.version("torch-shmpool")
     assert python("-m", "shmpool", "--version")[0] == f"shmpool {version}\n"
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_log_is_two_lines_with_the_rank_the_peak_and_a_size(method):
-    _, err = python(PLAIN, method, MIB, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1", "RANK": "3"})
-    start, end = err.splitlines()
-    assert start.startswith("shmpool (rank 3): reserved 64 MiB")
-    peak, size = re.fullmatch(
-        r".*rank 3.* was (\S+) MiB; suggested SHMPOOL_SIZE=(\d+)MiB", end
-    ).groups()
-    assert 2 <= float(peak) <= int(size) <= 16

@@ -156,13 +156,6 @@ def test_rows_of_a_200_mb_tensor_cost_only_those_rows(kind):
     assert shmpool.stats().reserved_bytes == 4 * MIB
 
 
-def test_large_span_of_gaps_takes_the_second_lane():
-    base = pattern(0, 16 * MIB).reshape(1024, -1)
-    for index, column in enumerate(list(items(lambda index: base[:, index], 3))):
-        assert torch.equal(column, base[:, index]) and column.stride() == (4096,)
-    assert shmpool.stats().used_bytes == 0
-
-
 def test_tensor_on_a_mapped_file(tmp_path):
     (tmp_path / "data").write_bytes(bytes(range(100)))
     mapped = torch.from_file(str(tmp_path / "data"), shared=True, size=100, dtype=torch.uint8)

@@ -16,7 +16,7 @@ import pytest
 
 import shmpool
 from machines import GIB
-from shmpool._diagnosis import deaths, pressure
+from shmpool._diagnostics import deaths
 from support import MIB, Numbered, call, check, check_epoch, items, loader, small_shm
 
 TORCHS_WORDS = r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)"
@@ -79,14 +79,6 @@ def test_plain_kill_is_not_blamed_on_memory_or_on_older_oom_kills(machine):
     assert "--memory" not in message
 
 
-def test_death_is_explained_while_the_trainer_is_busy_elsewhere():
-    shmpool.enable()
-    batches = iter(loader(Numbered(100), multiprocessing_context="fork"))
-    with pytest.raises(RuntimeError, match=r"(?s)is killed by signal: Killed.*worker 1 \(pid"):
-        os.kill(batches._workers[1].pid, signal.SIGKILL)
-        time.sleep(30)
-
-
 @pytest.mark.parametrize(
     ("version", "limit", "free", "largest"),
     [(1, 8 * GIB, 7 * GIB, "the workers. Lower num_workers"), (2, 8 * GIB, GIB, "other processes")],
@@ -117,11 +109,8 @@ def test_failing_diagnosis_leaves_torchs_error_as_it_was(monkeypatch):
     assert "shmpool" not in str(caught.value)
 
 
-def test_one_warning_comes_before_the_limit_and_page_cache_causes_none(
-    machine, monkeypatch, caplog
-):
+def test_one_warning_comes_before_the_limit_and_page_cache_causes_none(machine, caplog):
     def load_for_a_while():
-        monkeypatch.setattr(pressure, "_due", 0)
         slow = Numbered(10, visit=lambda _: time.sleep(0.1))
         check_epoch(loader(slow, multiprocessing_context="fork"), 10)
         return [

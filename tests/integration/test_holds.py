@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shmpool
-from shmpool import _core, _pool
 from support import Numbered, call, check, check_epoch, churn, items, loader, pattern
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -51,7 +51,8 @@ def through_numpy_after_a_move(batch):
 
     array = batch.numpy()
     collect_the_storage_object()
-    batch.share_memory_().zero_()
+    batch.untyped_storage()._share_fd_cpu_()  # only this private call still moves it
+    batch.zero_()
     collect_the_storage_object()
     return lambda: torch.from_numpy(array)
 
@@ -143,20 +144,15 @@ def test_batch_kept_only_by_a_later_loaders_workers_survives_reuse(method):
 
 
 def test_handle_read_twice_is_an_error_even_when_its_block_is_in_flight_again():
-    sender = _pool.current
-    receiver = _core.Pool.attach(_pool.memory(), sender.fileno())
-
-    def send(text):
-        block = sender.allocate(len(text))
-        memoryview(block)[:] = text
-        return sender.send([block])
-
-    first = send(b"first")
-    assert bytes(receiver.receive(first)[0]) == b"first"
-    later = send(b"later")
-    with pytest.raises(_core.StaleHandle):
-        receiver.receive(first)
-    assert bytes(receiver.receive(later)[0]) == b"later"
+    first = ForkingPickler.dumps(received())
+    address = ForkingPickler.loads(first).data_ptr()
+    [batch] = items(lambda _: pattern(8, 8192))
+    assert batch.data_ptr() == address
+    later = ForkingPickler.dumps(batch)
+    del batch
+    with pytest.raises(RuntimeError, match="read before"):
+        ForkingPickler.loads(first)
+    assert torch.equal(ForkingPickler.loads(later), pattern(8, 8192))
 
 
 def tick(_=None):

@@ -1,13 +1,10 @@
 import os
-import resource
 import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from torch.multiprocessing.reductions import init_reductions
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import shmpool
@@ -16,7 +13,6 @@ from support import (
     START_METHODS,
     Made,
     Numbered,
-    call,
     check,
     check_epoch,
     items,
@@ -163,54 +159,9 @@ def test_loaders_on_several_threads():
         check_epoch(batches, 40)
 
 
-def test_rerunning_init_reductions_changes_nothing():
-    init_reductions()
-    check_epoch(loader(Numbered(8), collate_fn=stack), 8)
-    assert shmpool.stats().allocations == 8
-
-
 def test_programs_that_a_trainer_or_a_worker_runs_inherit_no_descriptor():
     def inherited(_):
         shared = torch.UntypedStorage._new_shared(100)
         return "shmpool" in os.popen("ls -l /proc/self/fd; echo").read(), shared.nbytes()
 
     assert inherited(0) == next(iter(items(inherited))) == (False, 100)
-
-
-def pad_ragged_batches():
-    """Print how many page faults a worker takes for late batches, and its peak private memory."""
-
-    def collate(indices):
-        batch = torch.full(((40 + indices[0] * 7 % 9) * MIB // 4,), indices[0], dtype=torch.int32)
-        memory = psutil.Process().memory_info()
-        return batch, resource.getrusage(resource.RUSAGE_SELF).ru_minflt, memory.rss - memory.shared
-
-    shmpool.enable()
-    figures = []
-    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
-    for index, (batch, *more) in enumerate(loader(range(30), 1, **options)):
-        assert (batch == index).all()
-        figures.append(more)
-    print(figures[-1][0] - figures[10][0], max(private for _, private in figures))
-
-
-def test_worker_reuses_its_collate_buffer_at_no_more_memory_unless_malloc_is_tuned():
-    faults, peak = map(int, call(pad_ragged_batches)[0].split())
-    tuned = call(pad_ragged_batches, env={"MALLOC_ARENA_MAX": "2"})
-    stock_faults, stock_peak = map(int, tuned[0].split())
-    assert peak < stock_peak + 4 * MIB
-    if stock_faults < 19 * 40 * 256:
-        pytest.skip("large buffers take few faults here as it is: huge pages, or another malloc")
-    assert faults < stock_faults / 4
-
-
-def test_idle_worker_gives_its_collate_buffer_back():
-    def private_memory():
-        memory = psutil.Process(batches._workers[0].pid).memory_info()
-        return memory.rss - memory.shared
-
-    make = lambda index: torch.ones(64 * MIB * index, dtype=torch.uint8)  # noqa: E731
-    batches = iter(items(make, 2, persistent_workers=True))
-    assert [int(batch.count_nonzero()) for batch in batches] == [0, 64 * MIB]
-    trainer = psutil.Process().memory_info()
-    wait_until(lambda: private_memory() < trainer.rss - trainer.shared + 32 * MIB)

@@ -62,11 +62,8 @@ def test_errors_take_their_batchs_place_and_the_thread_lives():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize(
-    ("timeout", "words"),
-    [(0, "Pin memory thread exited unexpectedly"), (1, "DataLoader timed out")],
-)
-def test_exception_that_ends_the_thread_is_the_cause(monkeypatch, timeout, words):
+@pytest.mark.parametrize("timeout", [0, 60])
+def test_exception_that_ends_the_thread_is_the_cause(monkeypatch, timeout):
     class Fatal(BaseException):
         pass
 
@@ -74,6 +71,6 @@ def test_exception_that_ends_the_thread_is_the_cause(monkeypatch, timeout, words
         raise Fatal("no pinning today")
 
     monkeypatch.setattr(pin_memory, "pin_memory", fail)
-    with pytest.raises(RuntimeError, match=f"(?s)^{words}.*no pinning today") as caught:
+    with pytest.raises(RuntimeError, match=r"(?s)^Pin memory thread exited.*no pinning") as caught:
         next(iter(items(pattern, pin_memory=True, timeout=timeout)))
     assert isinstance(caught.value.__cause__, Fatal)

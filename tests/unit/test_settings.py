@@ -68,8 +68,8 @@ def test_arguments_win_over_variables_and_empty_variables_are_unset(monkeypatch,
     monkeypatch.setenv("SHMPOOL_MAX_SIZE", "1g")
     monkeypatch.setenv("SHMPOOL_DIR", "")
     monkeypatch.setenv("SHMPOOL_LOG", " Yes ")
-    assert _config.resolve(size="1m") == (MIB, GIB, None, True)
-    assert _config.resolve(1, 2, tmp_path) == (1, 2, str(tmp_path), True)
+    assert _config.resolve(size="1m")[:4] == (MIB, GIB, None, True)
+    assert _config.resolve(1, 2, tmp_path)[:4] == (1, 2, str(tmp_path), True)
 
 
 def test_default_size_yields_to_max_size_but_a_given_one_does_not():

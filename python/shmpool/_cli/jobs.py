@@ -1,4 +1,4 @@
-"""Finding the pools of running processes through /proc, which shows only this user's descriptors."""
+"""Finding running pools through /proc, which shows only this user's descriptors."""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""Naming the cause of a failure or a slow epoch. Nothing here claims more than its evidence shows."""
+"""Naming the cause of a failure or a slow epoch. Nothing claims more than its evidence shows."""

@@ -53,7 +53,9 @@ def _leaves(item: object, depth: int = 8) -> Iterator[object]:
     if isinstance(item, Mapping | list | tuple) and depth > 0:
         for part in item.values() if isinstance(item, Mapping) else item:
             yield from _leaves(part, depth - 1)
-    elif not isinstance(item, torch.Tensor | np.ndarray) or getattr(item, "dtype", None) == object:
+    elif (
+        item.dtype.hasobject if isinstance(item, np.ndarray) else not isinstance(item, torch.Tensor)
+    ):
         yield item
 
 

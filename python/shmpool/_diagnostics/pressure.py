@@ -16,11 +16,11 @@ from .watch import Watch
 
 _THRESHOLD = 0.9
 _NOTABLE_GROWTH = 256 << 20
-_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
+_FEWEST_SAMPLES, _MOST_SAMPLES = 6, 64
 
 
 class _Periodic:
-    """Runs an action now and then, and spends at most 0.5% of the time on it if it can."""
+    """Runs an action now and then, and spends at most 1% of the time on it if it can."""
 
     def __init__(self, action: Callable[[], None], least: float, most: float) -> None:
         self._action, self._least, self._most = action, least, most
@@ -32,7 +32,7 @@ class _Periodic:
             began = time.thread_time()
             with ignoring(OSError, psutil.Error):
                 self._action()
-            self.due = max(self.due, now + min(200 * (time.thread_time() - began), self._most))
+            self.due = max(self.due, now + min(100 * (time.thread_time() - began), self._most))
 
 
 class Pressure:
@@ -86,11 +86,11 @@ class _GrowthCheck:
             samples[:] = map(min, samples[::2], samples[1::2])
         if len(samples) < _FEWEST_SAMPLES:
             return
-        edges = [len(samples) * quarter // 4 for quarter in range(5)]
+        edges = [len(samples) * third // 3 for third in range(4)]
         floors = [min(samples[start:end]) for start, end in itertools.pairwise(edges)]
         first, last = floors[0], min(samples[-2:])
         limit = (runtime.headroom().cgroup() or runtime.headroom().host()).limit
-        steady = all(b - a > (last - first) / 16 for a, b in itertools.pairwise(floors))
+        steady = all(b - a > (last - first) / 8 for a, b in itertools.pairwise(floors))
         if steady and last - first >= min(_NOTABLE_GROWTH, limit // 8):
             runtime.warn_once(
                 "growth",

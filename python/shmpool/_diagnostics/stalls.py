@@ -22,9 +22,8 @@ class Debt(NamedTuple):
 def explain(watch: Watch, debts: list[Debt]) -> str:
     stats = watch.pool.stats()
     lines = [_describe(watch, debt) for debt in debts[:_MOST_DESCRIBED]]
-    lines.append(
-        f"The pool has {amount(stats.used_bytes)} in use of {amount(stats.reserved_bytes)} reserved."
-    )
+    used, reserved = amount(stats.used_bytes), amount(stats.reserved_bytes)
+    lines.append(f"The pool has {used} in use of {reserved} reserved.")
     if debts:
         pid = watch.workers[debts[0].worker_id].pid
         lines.append(f"To see where the worker is, run: py-spy dump --pid {pid}")

@@ -84,7 +84,6 @@ class Inbox:
     def _hear(self, worker_id: int, record: records.Blocked | records.Remark) -> None:
         if isinstance(record, records.Blocked):
             self._room.blocked[worker_id] = record
-            self._room.warn(record)
         elif record.text not in runtime.warned:
             runtime.warned.add(record.text)
             _log.info(record.text)

@@ -1,5 +1,6 @@
 """Everything that shmpool keeps for one running loader, and the wait for its next result."""
 
+import functools
 import math
 import os
 import queue
@@ -128,13 +129,15 @@ class Link:
                     worker = self.watch.workers[dead[0].worker_id]
                     raise self.death(dead[0].worker_id, worker.pid, worker.exitcode)
             if (cause := self.inbox.pin_error) is not None:
-                words = f"the pin-memory thread died of {cause!r}; its traceback is above."
-                raise _error("Pin memory thread exited unexpectedly", lambda: words) from cause
+                raise RuntimeError(
+                    "Pin memory thread exited unexpectedly\nshmpool: the pin-memory thread died of"
+                    f" {cause!r}; its traceback is above."
+                ) from cause
             if now >= deadline and not dead:
                 if iterator._timeout <= 0:
                     return False, None
                 words = f"DataLoader timed out after {iterator._timeout} seconds"
-                raise _error(words, lambda: stalls.explain(self.watch, debts))  # noqa: B023
+                raise _error(words, functools.partial(stalls.explain, self.watch, debts))
             if now >= self._next_warning and not dead:
                 self._warn_of_stall(now, debts)
 

@@ -27,8 +27,9 @@ class Room:
         self._gone_around = self._shared_before = 0
 
     def note_arrival(self, worker_id: int, fitted: bool) -> None:
-        if self.blocked.pop(worker_id, None) is not None and fitted:
+        if (blocked := self.blocked.pop(worker_id, None)) is not None and fitted:
             self._deadline = None
+            self._warn(blocked)
 
     def answer(self, needed: int | None) -> None:
         """The trainer is waiting for batch `needed`, or for any if that is None."""
@@ -48,11 +49,11 @@ class Room:
             if member := self._watch.pool.member(self._watch.workers[worker_id].pid or 0):
                 member.answer = Answer.GIVE_UP.to(blocked.request)
 
-    def warn(self, blocked: Blocked) -> None:
+    def _warn(self, blocked: Blocked) -> None:
         most = self._settings.max_size
-        if most is not None and blocked.size > most:
-            return  # the error that is coming says it all
-        limit = "memory" if most is None else f"max_size={_errors.amount(most)}, or memory,"
+        limit = (
+            "" if most is None else f"max_size={_errors.amount(most)} or "
+        ) + "the memory limit"
         runtime.warn_once(
             "held back",
             lambda: (

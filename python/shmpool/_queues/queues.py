@@ -7,6 +7,7 @@ its owner goes on writing to it. Here the feeder only writes what does not fit t
 import functools
 import queue
 import select
+import weakref
 from collections.abc import Callable
 from concurrent.futures import process
 from multiprocessing import queues
@@ -96,8 +97,11 @@ def _write_at_once(self: Any, data: bytes | memoryview) -> bool:
         self._send_bytes(data)
     finally:
         self._wlock.release()
-    if self._close is None:  # on stock, closing a queue that was written to closes its pipe
+    if self._close is None:
+        # Two things that a feeder does besides writing. It closes the pipe when the queue is
+        # closed, and it keeps the pipe open for finalizers that use a queue in a garbage cycle.
         self._close = functools.partial(_close_both, self._reader, self._writer)
+        weakref.finalize(self, id, (self._reader, self._writer)).atexit = False
     return True
 
 

@@ -19,14 +19,16 @@ class Launch:
     def __init__(self) -> None:
         self.popen: object = None  # known once the child's state is being pickled
         self._owners: dict[_core.Pool, bytes] = {}
-        self._slots: list[Descriptor] = []
+        self._descriptors: list[Descriptor] = []
         self._unsent: list[_shmpool_boot.Admission] = []
 
     def owner_in(self, pool: _core.Pool) -> bytes:
         if pool not in self._owners:
             fd, self._owners[pool] = pool.reserve_slot()
-            self._slots.append(Descriptor(fd))
-            self._unsent.append(_shmpool_boot.Admission(pool.fileno(), fd))
+            slot = Descriptor(fd)
+            file = Descriptor(os.dup(pool.fileno()))  # a child cannot be passed one number twice
+            self._descriptors += slot, file
+            self._unsent.append(_shmpool_boot.Admission(file.fd, slot.fd))
         return self._owners[pool]
 
     def take_admissions(self) -> list[_shmpool_boot.Admission]:
@@ -42,7 +44,7 @@ class Launch:
         return self.take_admissions()[0]
 
     def close(self) -> None:
-        self._slots.clear()
+        self._descriptors.clear()
         self._owners.clear()
 
 

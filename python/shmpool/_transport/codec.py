@@ -35,7 +35,7 @@ def pack(
 ) -> _core.Packer:
     packer = _core.Packer(view, reduce_other, takes_tensors)
     pickler = ForkingPickler(packer, protocol)
-    pickler.reducer_override = packer.reduce  # type: ignore[method-assign,assignment]
+    pickler.reducer_override = packer.reduce  # type: ignore[method-assign]
     pickler.dump(item)
     return packer
 

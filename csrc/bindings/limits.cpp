@@ -52,6 +52,7 @@ void shmpool::bind_limits(py::module_& module) {
       .def("host", &Headroom::host)
       .def("cgroup", &Headroom::cgroup)
       .def("oom_kills", &Headroom::oom_kills)
+      .def("require", &Headroom::require)
       .def("spare", &Headroom::spare)
       .def("is_short", &Headroom::is_short)
       .def("reserve",

@@ -1,6 +1,5 @@
 // A worker's memory as Python sees it, and the part of NumPy's hook that needs Python's API.
 // Locking: every call keeps the GIL.
-#include <bit>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -38,7 +37,7 @@ std::optional<std::string> hook_numpy() {
   const char* core =
       version.starts_with("1.") ? "numpy.core._multiarray_umath" : "numpy._core._multiarray_umath";
   void** api = py::capsule(py::module_::import(core).attr("_ARRAY_API")).get_pointer<void*>();
-  const auto number = [&](NumpyApi at) { return std::bit_cast<unsigned (*)()>(api[at])(); };
+  const auto number = [&](NumpyApi at) { return reinterpret_cast<unsigned (*)()>(api[at])(); };
   if (number(kAbiVersion) >> 24U > 2 || number(kApiVersion) < kFirstApiWithHandlers) {
     return "shmpool knows the allocator hook of releases 1.22 to 2.x, and this is " + version;
   }
@@ -49,10 +48,10 @@ std::optional<std::string> hook_numpy() {
   }
   const NumpyHandler* ours = &numpy_handler(stock);
   const auto* current =
-      owned(std::bit_cast<PyObject* (*)()>(api[kGetHandler])()).get_pointer<NumpyHandler>();
+      owned(reinterpret_cast<PyObject* (*)()>(api[kGetHandler])()).get_pointer<NumpyHandler>();
   if (current != &stock && current != ours) return "another library has replaced its allocator";
   const py::capsule handler(ours, "mem_handler");
-  owned(std::bit_cast<PyObject* (*)(PyObject*)>(api[kSetHandler])(handler.ptr()));
+  owned(reinterpret_cast<PyObject* (*)(PyObject*)>(api[kSetHandler])(handler.ptr()));
   return {};
 }
 

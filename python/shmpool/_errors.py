@@ -49,10 +49,12 @@ def no_room(
         f"{amount(bound)}{' (memory.high)' if memory and memory.throttles else ''} has"
         f" {amount(shortage.room)} left, and some must stay free for private memory"
     )
+    throttles = memory is not None and memory.throttles
+    raise_limit = "raise it (systemd's MemoryHigh)" if throttles else RAISE_MEMORY_LIMIT
     reasons = {
         "max_size": f"the pool may not grow past max_size={amount(bound)}. To make room, raise"
         " max_size (SHMPOOL_MAX_SIZE)",
-        "cgroup": f"the cgroup's memory limit of {left}. To make room, {RAISE_MEMORY_LIMIT};"
+        "cgroup": f"the cgroup's memory limit of {left}. To make room, {raise_limit};"
         " --shm-size does not help",
         "host": f"the machine's memory of {left}. To make room, stop other programs or use a"
         " machine with more memory",

@@ -59,13 +59,13 @@ PATCHES = (
     Patch(_STORAGE + "is_shared", _storage.is_shared, "Is true of a pool's storage."),
     Patch(
         _STORAGE + "_share_fd_cpu_",
-        _storage.moving_to_a_file("descriptor", "upgrade to torch 2.12 or later"),
+        _storage.moving_to_a_file("descriptor"),
         "Checks that `/dev/shm` has room, when torch's own way is used.",
         (_STORAGE + "_get_shared_fd", _REDUCTIONS + "StorageWeakRef.expired"),
     ),
     Patch(
         _STORAGE + "_share_filename_cpu_",
-        _storage.moving_to_a_file("name", "stop selecting the file_system strategy"),
+        _storage.moving_to_a_file("name"),
         "Does the same for the `file_system` strategy.",
     ),
     Patch(

@@ -19,6 +19,7 @@ Storage = torch.UntypedStorage
 
 STRATEGY = "shmpool"
 SHARE = "reserve {} for a shared tensor"
+_LIFT_LIMITS = "raise ulimit -f and ulimit -v"
 _CPU = torch.device("cpu")
 
 
@@ -96,10 +97,12 @@ def new_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
         if size and torch.device(device).type == "cpu":
             if runtime.worker is not None:
                 return for_a_batch(size)
-            if is_selected() and (pool := runtime.open_sharing_pool()) is not None:
-                storage = _shared(_core.new_storage, pool, size)
+            if is_selected():
+                pool = runtime.open_sharing_pool()
+                storage = pool and _shared(_core.new_storage, pool, size)
                 if storage is not None:
                     return storage
+                _require_room_for_a_file(size, _LIFT_LIMITS)
         return stock(cls, size, device=device)
 
     return _new_shared
@@ -131,13 +134,17 @@ def is_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self: stock(self) or _core.block_of(self) is not None
 
 
-def moving_to_a_file(kind: str, way_out: str) -> Callable[[Any], Callable[..., Any]]:
+def moving_to_a_file(kind: Literal["descriptor", "name"]) -> Callable[[Any], Callable[..., Any]]:
+    way_out = _LIFT_LIMITS if MOVES_IN_PLACE else "upgrade to torch 2.12 or later"
+    if kind == "name":
+        way_out = "stop selecting the file_system strategy"
+
     def patch(stock: Callable[..., Any]) -> Callable[..., Any]:
         def share(self: Storage, *args: Any, **kwargs: Any) -> Any:
             # Torch leaves a mapped file where it is when asked for a descriptor.
             stays = _can_stay(self) and torchs_kind(self) in (kind, None)
             if runtime.choice.on and not stays:
-                _require_dev_shm(self.nbytes(), way_out)
+                _require_room_for_a_file(self.nbytes(), way_out)
             if (block := _core.block_of(self)) is not None:  # a numpy view may still see it
                 release_left_behind()
                 runtime.left_behind[reductions.StorageWeakRef(self)] = block
@@ -163,8 +170,12 @@ def _shared(make: Callable[[_core.Pool, Any], Any], pool: _core.Pool, source: An
         raise runtime.no_room(shortage, SHARE, shortage.request) from None
 
 
-def _require_dev_shm(size: int, way_out: str) -> None:
+def _require_room_for_a_file(size: int, way_out: str) -> None:
     """Stock torch may not reserve its file, and then dies of SIGBUS while it copies."""
+    try:
+        runtime.headroom().require(size, size)
+    except _core.Shortage as shortage:
+        raise runtime.no_room(shortage, SHARE, size) from None
     total, _, free = shutil.disk_usage("/dev/shm")
     if total and size > free:
         raise _errors.OutOfSharedMemoryError(

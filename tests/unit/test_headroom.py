@@ -88,7 +88,7 @@ def test_margin_grows_with_the_number_of_ranks(machine, monkeypatch):
     shmpool.enable(size="10MiB")
 
 
-def test_growth_and_the_second_lane_check_headroom(machine):
+def test_growth_and_other_sharing_check_headroom(machine):
     machine.join(2)
     machine.group(GIB, charged=0)
     shmpool.enable(size=0)

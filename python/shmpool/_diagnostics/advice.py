@@ -53,9 +53,9 @@ def _leaves(item: object, depth: int = 8) -> Iterator[object]:
     if isinstance(item, Mapping | list | tuple) and depth > 0:
         for part in item.values() if isinstance(item, Mapping) else item:
             yield from _leaves(part, depth - 1)
-    elif (
-        item.dtype.hasobject if isinstance(item, np.ndarray) else not isinstance(item, torch.Tensor)
-    ):
+    elif isinstance(item, np.ndarray):
+        yield from _leaves(item.tolist(), depth - 1) if item.dtype.hasobject else ()
+    elif not isinstance(item, torch.Tensor):
         yield item
 
 

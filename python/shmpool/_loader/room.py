@@ -51,9 +51,9 @@ class Room:
 
     def _warn(self, blocked: Blocked) -> None:
         most = self._settings.max_size
-        limit = (
-            "" if most is None else f"max_size={_errors.amount(most)} or "
-        ) + "the memory limit"
+        limit = "the memory limit"
+        if most is not None:
+            limit = f"max_size={_errors.amount(most)}, or {limit},"
         runtime.warn_once(
             "held back",
             lambda: (

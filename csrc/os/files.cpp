@@ -13,7 +13,7 @@
 namespace shmpool::os {
 namespace {
 
-constexpr int kAllSeals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
+constexpr unsigned kAllSeals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
 
 [[noreturn]] void fail(int error, const std::string& action) {
   const char* remedy = error == EMFILE ? " (close some files, or raise ulimit -n)" : "";
@@ -67,13 +67,14 @@ void seal(int fd) {
 bool is_sealed(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0) fail(errno, "read a memfd's seals");
-  return (seals & kAllSeals) == kAllSeals;
+  return (static_cast<unsigned>(seals) & kAllSeals) == kAllSeals;
 }
 
 // Before Linux 6.7 a sealed file refuses even a read-only MAP_SHARED. A private mapping that is
 // never written shares its pages just the same.
 SealedMapping::SealedMapping(int fd, uint64_t size, bool populate)
-    : start_(mmap(nullptr, size, PROT_READ, MAP_PRIVATE | (populate ? MAP_POPULATE : 0), fd, 0)),
+    : start_(mmap(nullptr, size, PROT_READ, populate ? MAP_PRIVATE | MAP_POPULATE : MAP_PRIVATE, fd,
+                  0)),
       size_(size) {
   if (start_ == MAP_FAILED) fail(errno, "map a shared list (is ulimit -v low?)");
   madvise(start_, size, MADV_DONTDUMP);

@@ -121,15 +121,29 @@ def test_tensors_keep_their_values_and_form():
     assert shared[6].is_contiguous(memory_format=torch.channels_last) and size(shared) < MIB
 
 
+def test_tensors_without_bytes_are_left_to_torch():
+    lazy, meta = SharedList(
+        [torch.nn.UninitializedParameter(), torch.empty(9, 3, device="meta")[1]]
+    )
+    assert torch.nn.parameter.is_lazy(lazy) and meta.is_meta and meta.shape == (3,)
+
+
 def test_views_do_not_carry_their_storage_and_shared_tensors_are_copied():
     table = pattern(0, 4 * MIB).reshape(1024, 1024).share_memory_()
     named = table[2]
     named.note = "kept"
-    views = [table[0], table[:, 1], named, table[3].as_subclass(Tagged), table.numpy()[:, 4]]
+    views = [
+        table[0],
+        table[:0],
+        table[:, 1],
+        named,
+        table[3].as_subclass(Tagged),
+        table.numpy()[:, 4],
+    ]
     shared, expected = SharedList(views), [view.tolist() for view in views]
     table.zero_()
     assert [view.tolist() for view in shared] == expected and size(shared) < 32 * 1024
-    assert shared[2].note == "kept" and not shared[0].is_shared()
+    assert shared[3].note == "kept" and not shared[0].is_shared()
 
 
 def test_building_keeps_no_second_copy():

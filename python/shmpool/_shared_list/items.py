@@ -26,7 +26,7 @@ class _Pickler(pickle.Pickler):
     """Stores a tensor's own elements, where torch would store the whole storage that it views."""
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        if not isinstance(value, torch.Tensor) or not _views_a_storage(value):
             return NotImplemented
         stored = value.untyped_storage().nbytes()
         if stored < value.nbytes:  # an expanded tensor, which a copy would enlarge
@@ -38,6 +38,13 @@ class _Pickler(pickle.Pickler):
         compact = value.detach().clone().as_subclass(type(value))
         vars(compact).update(vars(value))
         return compact.requires_grad_(value.requires_grad).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _views_a_storage(tensor: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    # Meta tensors and wrappers have a size but no bytes. An empty view has no address either.
+    return tensor.data_ptr() != 0 or tensor.numel() == 0
 
 
 def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -42,13 +42,23 @@ class _Group:
         self._group = dist.new_group(backend="gloo")
 
     def exchange(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size()
+        """Return every rank's value, by way of rank 0.
+
+        A collective would run on one of gloo's threads, which then needs the GIL to free its
+        tensors. Torch 2.5 holds the GIL while it waits for those threads to end, and hangs.
+        """
         try:
-            dist.all_gather_object(values, value, self._group)
+            if dist.get_rank() != 0:
+                self._send(value, 0)
+                return list(self._receive(0))
+            # Backwards, so that we hear from the ranks that watch a builder before we wait for it.
+            others = range(dist.get_world_size() - 1, 0, -1)
+            values = [value, *reversed([self._receive(rank) for rank in others])]
+            for rank in others:
+                self._send(values, rank)
+            return values
         except RuntimeError as error:
             cause = str(error)
-        else:
-            return values
         # Raised out here, because gloo's traceback would keep the group's connections open.
         raise RuntimeError(f"{_FAILED}: another rank died or stopped answering. Gloo said: {cause}")
 
@@ -56,6 +66,14 @@ class _Group:
         """Close the connections, which also wakes the ranks that are waiting for this one."""
         dist.destroy_process_group(self._group)
         del self._group
+
+    def _send(self, value: object, rank: int) -> None:
+        dist.send_object_list([value], rank, self._group)
+
+    def _receive(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, rank, self._group)
+        return values[0]
 
 
 def are_several() -> bool:

@@ -14,10 +14,14 @@ $(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
-# By name, so that pip adds an extra to the installed checkout and does not build it again.
+# An extra's packages are read from the installed checkout, so that it is not built again.
+LIST_EXTRA := import sys; from importlib.metadata import requires; \
+  print(*(line.partition(";")[0] for line in requires("torch-shmpool") \
+          if line.endswith(f"== \"{sys.argv[1]}\"")), sep="\n")
 $(VENV)/.extra-%: $(VENV)/.built
-	$(BIN)/python -m pip install --quiet 'torch-shmpool[$*]'
-	touch $@
+	$(BIN)/python -c '$(LIST_EXTRA)' $* > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	mv $@.txt $@
 
 example: $(VENV)/.extra-example
 	SHMPOOL=1 SHMPOOL_LOG=1 $(BIN)/python examples/train_photos.py
@@ -32,6 +36,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h
 	printf '%s\n' $(CPP) | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++20 \
 	  -Icsrc $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')

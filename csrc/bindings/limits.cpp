@@ -25,7 +25,6 @@ std::optional<std::string> doubt_of(const MemoryLimit& room) {
 
 void bind_sealed_files(py::module_& module) {
   module.def("sealable_memfd", &os::sealable_memfd);
-  module.def("duplicate_above_stdio", &os::duplicate_above_stdio);
   module.def("seal", &os::seal);
   module.def("is_sealed", &os::is_sealed);
   py::class_<os::SealedMapping>(module, "SealedMapping", py::buffer_protocol())

@@ -43,19 +43,9 @@ bool can_reserve_in(const std::string& directory) {
 }
 
 int sealable_memfd(const char* name) {
-  const int first = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  if (first < 0) fail(errno, "create a memfd");
-  const int fd = fcntl(first, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  const int error = errno;
-  close(first);
-  if (fd < 0) fail(error, "create a memfd");
+  const int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (fd < 0) fail(errno, "create a memfd");
   return fd;
-}
-
-int duplicate_above_stdio(int fd) {
-  const int copy = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  if (copy < 0) fail(errno, "copy a descriptor");
-  return copy;
 }
 
 void seal(int fd) {

@@ -16,10 +16,8 @@ std::vector<std::string> subdirectories(const std::string& path);
 // are left for the real reservation to report.
 bool can_reserve_in(const std::string& directory);
 
-// These two return a close-on-exec descriptor that the caller owns. It is never 0, 1 or 2, which a
-// job may have started without and which libraries use regardless.
+// Returns a close-on-exec descriptor that the caller owns.
 int sealable_memfd(const char* name);
-int duplicate_above_stdio(int fd);
 
 // After this, no process can change the file's bytes or its size.
 void seal(int fd);

@@ -37,14 +37,25 @@ class ChildSettings:
         return _inherit, (self.choice, self.admit())
 
 
+class PoolResults:
+    """Stands in for the result queue of a Pool's process, whose first task may import torch."""
+
+    def __init__(self, queue: Any) -> None:
+        self._queue, self._reader = queue, queue._reader
+
+    def put(self, result: Any) -> None:
+        arrivals.put_result(self._queue, result)
+
+
 class Arrivals:
-    """What has come from the parent, and the functions that shmpool sets to hear of more."""
+    """What has come from the parent, and the functions that shmpool sets once it is loaded."""
 
     def __init__(self) -> None:
         self.settings: ChildSettings | None = None
         self.admissions: list[Admission] = []
         self.on_settings: Callable[[ChildSettings], None] | None = None
         self.on_connection: Callable[[Any], object] | None = None
+        self.put_result: Callable[[Any, Any], None] = lambda queue, result: queue.put(result)
 
 
 arrivals = Arrivals()

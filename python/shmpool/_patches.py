@@ -142,11 +142,6 @@ PATCHES = (
         _within("concurrent.futures.process:", "_CallItem _ResultItem"),
     ),
     Patch(
-        "multiprocessing.pool:worker",
-        tasks.pool_worker,
-        "Fails one task if its result cannot be sent or received.",
-    ),
-    Patch(
         "multiprocessing.pool:Pool._handle_tasks",
         tasks.pool_task_handler,
         "Fails one task if its arguments cannot be received.",
@@ -154,8 +149,10 @@ PATCHES = (
     Patch(
         "multiprocessing.process:BaseProcess.start",
         _processes.starting,
-        "Passes on the strategy and the pools, and gives a loader's worker its stand-ins.",
+        "Passes on the strategy and the pools, and gives the worker of a loader or a `Pool` its"
+        " stand-ins.",
         (
+            "multiprocessing.pool:worker",
             *_within(
                 "multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"
             ),

@@ -12,6 +12,7 @@ import _shmpool_boot
 
 from . import _core, _errors
 from ._loader import iterators
+from ._queues import tasks
 from ._runtime import runtime
 from ._transport.attachments import Launch
 from ._transport.sharing import Destination
@@ -28,6 +29,7 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
     def start(process: Any) -> None:
         worker = iterators.take_over(process)
         if runtime.choice.on:
+            tasks.take_over(process)
             runtime.open_sharing_pool()  # before the child exists, so that the family has one
         launch, destination = Launch(), runtime.part(Destination)
         # With the process, because a forkserver misses later changes to the environment.

@@ -10,7 +10,7 @@ import torch.multiprocessing
 import _shmpool_boot
 
 from . import _config, _core, _errors, _log, _patches
-from ._queues import pipes
+from ._queues import pipes, tasks
 from ._runtime import Choice, runtime
 from ._storage import STRATEGY
 from ._transport import attachments
@@ -32,6 +32,7 @@ def register() -> None:
     torch.multiprocessing._all_sharing_strategies.add(STRATEGY)
     _intercept_selection()
     arrivals.on_settings, arrivals.on_connection = _adopt, pipes.ends_of
+    arrivals.put_result = tasks.put_result
     runtime.on_attach = _patches.apply
     if arrivals.settings is not None:
         _adopt(arrivals.settings)

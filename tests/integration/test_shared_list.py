@@ -222,7 +222,7 @@ def test_handle_is_small_and_names_the_same_memory():
 def test_handle_whose_descriptor_was_replaced_is_refused():
     shared, other = SharedList("ab"), SharedList("cd")
     os.dup2(other._file.fd, shared._file.fd)
-    with pytest.raises(RuntimeError, match="closed its descriptor"):
+    with pytest.raises(OSError, match="has closed the descriptor"):
         pickle.loads(ForkingPickler.dumps(shared))
 
 

@@ -18,7 +18,8 @@ from .._runtime import runtime
 from .._transport import sharing
 from . import pipes, tasks
 
-_Queue: Any = queues.Queue
+_queues: Any = queues  # for their private names
+_Queue = _queues.Queue
 _LONGEST_AT_ONCE = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
 
 
@@ -33,11 +34,14 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not self._sem.acquire(block, timeout):
             raise queue.Full
         try:
-            obj = _pickled(self, obj)
-        except BaseException:
+            data = _toward(self, _queues._ForkingPickler.dumps, obj)
+        except BaseException as error:
             self._sem.release()
-            raise
-        _enqueue(self, obj)
+            if _is_for_the_caller(self, error):
+                raise
+            self._on_queue_feeder_error(error, obj)
+        else:
+            _enqueue(self, data)
 
     return put
 
@@ -57,33 +61,24 @@ def _toward(self: Any, action: Callable[..., Any], *arguments: Any) -> Any:
     return sharing.toward(channel, action, *arguments)
 
 
-def _pickled(self: Any, item: object) -> object:
-    """An item that cannot be pickled is left to the feeder, which reports it as on stock."""
-    try:
-        return sharing.Pickled(_toward(self, queues._ForkingPickler.dumps, item))  # type: ignore[attr-defined]
-    except Exception as error:
-        # An executor's put must not raise. It hears of errors through its own hook.
-        has_hook = self._on_queue_feeder_error is not _Queue._on_queue_feeder_error
-        is_short = isinstance(error, _errors.OutOfSharedMemoryError)
-        if (is_short and not has_hook) or _errors.is_from_signal_handler(error):
-            raise
-        return item
+def _is_for_the_caller(self: Any, error: BaseException) -> bool:
+    """Any other error goes to the feeder's hook, as on stock. An executor's put must not raise."""
+    has_own_hook = self._on_queue_feeder_error is not _Queue._on_queue_feeder_error
+    if isinstance(error, _errors.OutOfSharedMemoryError) and not has_own_hook:
+        return True
+    return not isinstance(error, Exception) or _errors.is_from_signal_handler(error)
 
 
-def _enqueue(self: Any, item: object) -> None:
+def _enqueue(self: Any, data: bytes | memoryview) -> None:
     with self._notempty:
-        if isinstance(self, queues.JoinableQueue):
-            with self._cond:  # type: ignore[attr-defined]
-                self._unfinished_tasks.release()  # type: ignore[attr-defined]
-        if type(item) is not sharing.Pickled or not _write_at_once(self, item.data):
-            _hand_to_feeder(self, item)
-
-
-def _hand_to_feeder(self: Any, item: object) -> None:
-    if self._thread is None:
-        self._start_thread()
-    self._buffer.append(item)
-    self._notempty.notify()
+        if isinstance(self, _queues.JoinableQueue):
+            with self._cond:
+                self._unfinished_tasks.release()
+        if not _write_at_once(self, data):
+            if self._thread is None:
+                self._start_thread()
+            self._buffer.append(sharing.Pickled(data))
+            self._notempty.notify()
 
 
 def _write_at_once(self: Any, data: bytes | memoryview) -> bool:

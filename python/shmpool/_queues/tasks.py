@@ -7,24 +7,40 @@ the receiver is to get in its place.
 import functools
 from collections.abc import Callable
 from concurrent.futures import process
+from multiprocessing import pool
 from typing import Any, NoReturn
+
+from torch.multiprocessing import pool as torch_pool
+
+import _shmpool_boot
 
 from .._errors import OutOfSharedMemoryError
 from .._transport import sharing
 
+_pool: Any = pool
+
 
 def for_executor(item: Any) -> sharing.OnFailure:
-    is_call = isinstance(item, process._CallItem)
-    if is_call:
+    if isinstance(item, process._CallItem):
         return functools.partial(_failed_call, item.work_id)
     return functools.partial(_failed_call_result, item.work_id, getattr(item, "exit_pid", None))
 
 
-def pool_worker(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def worker(inqueue: Any, outqueue: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock(inqueue, _Results(outqueue), *args, **kwargs)
+def take_over(worker: Any) -> None:
+    """If the process is a Pool's, give it a stand-in for its queue of results."""
+    target = getattr(worker, "_target", None)
+    if target is _pool.worker or target is torch_pool.clean_worker:
+        tasks, results, *more = worker._args
+        worker._args = tasks, _shmpool_boot.PoolResults(results), *more
 
-    return worker
+
+def put_result(queue: Any, result: tuple[int, int, object]) -> None:
+    job, part, _ = result
+    on_failure = functools.partial(_failed_result, job, part)
+    try:
+        sharing.or_else(on_failure, queue.put, result)
+    except OutOfSharedMemoryError as error:  # or it would arrive as a MaybeEncodingError
+        queue.put(on_failure(error))
 
 
 def pool_task_handler(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,24 +52,6 @@ def pool_task_handler(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(tasks, put_task, *args, **kwargs)
 
     return handle_tasks
-
-
-class _Results:
-    """Stands in for a Pool worker's queue of results."""
-
-    def __init__(self, queue: Any) -> None:
-        self._queue = queue
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._queue, name)
-
-    def put(self, result: tuple[int, int, object]) -> None:
-        job, part, _ = result
-        on_failure = functools.partial(_failed_result, job, part)
-        try:
-            sharing.or_else(on_failure, self._queue.put, result)
-        except OutOfSharedMemoryError as error:  # or it would arrive as a MaybeEncodingError
-            self._queue.put(on_failure(error))
 
 
 def _failed_task(job: int, part: int, error: Exception) -> object:

@@ -38,11 +38,6 @@ def create() -> Descriptor:
     return Descriptor(_core.sealable_memfd("shmpool-list"))
 
 
-def adopt(received: Descriptor) -> Descriptor:
-    """The same file under a number that is not that of a standard stream."""
-    return Descriptor(_core.duplicate_above_stdio(received.fd))
-
-
 def fill(file: Descriptor, records: Iterable[bytes]) -> None:
     """Write the records and seal the file. If that fails, it is sealed empty."""
     try:

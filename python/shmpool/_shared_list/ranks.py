@@ -121,7 +121,7 @@ def _machine() -> tuple[object, ...]:
 def _wait_for(builder: _Offer) -> Descriptor | None:
     """Return the builder's file once it is sealed, or None if the builder dies first."""
     try:
-        found = file.adopt(Descriptor(os.open(builder.path, os.O_RDONLY)))
+        found = Descriptor(os.open(builder.path, os.O_RDONLY))
     except (FileNotFoundError, ProcessLookupError):
         return None
     if file.Identity.of(found.fd) != builder.identity:

@@ -37,7 +37,6 @@ class SharedList(Sequence[T_co]):
         "_data",
         "_ends",
         "_file",
-        "_identity",
         "_rows",
         "_starts",
     )
@@ -113,7 +112,7 @@ class SharedList(Sequence[T_co]):
 
     def _open(self, descriptor: Descriptor, populate: bool) -> None:
         contents = file.read(descriptor, populate)
-        self._file, self._identity = descriptor, file.Identity.of(descriptor.fd)
+        self._file = descriptor
         self._data = contents.data
         self._starts, self._ends = contents.offsets[:-1], contents.offsets[1:]
         self._rows = range(len(self._starts))  # which of the file's records are in this list
@@ -122,7 +121,7 @@ class SharedList(Sequence[T_co]):
         return (self._data[start:end] for start, end in zip(self._starts, self._ends, strict=True))
 
     def _take(self, source: "SharedList[Any]", part: slice) -> None:
-        self._file, self._identity, self._data = source._file, source._identity, source._data
+        self._file, self._data = source._file, source._data
         self._starts, self._ends = source._starts[part], source._ends[part]
         self._rows = source._rows[part]
 
@@ -163,18 +162,11 @@ def _from_file(
 
 
 def _by_handle(shared: SharedList[Any]) -> tuple[Any, ...]:
-    return _from_handle, (type(shared), shared._file, shared._identity, shared._rows), vars(shared)
+    return _from_handle, (type(shared), shared._file, shared._rows), vars(shared)
 
 
-def _from_handle(
-    cls: type[SharedList[Any]], received: Descriptor, identity: file.Identity, rows: range
-) -> SharedList[Any]:
-    if file.Identity.of(received.fd) != identity:
-        raise RuntimeError(
-            "shmpool could not receive a SharedList, because the sender had closed its descriptor."
-            " Send it from a process that does not close descriptors which it did not open."
-        )
-    made = _from_file(cls, file.adopt(received), populate=False)
+def _from_handle(cls: type[SharedList[Any]], received: Descriptor, rows: range) -> SharedList[Any]:
+    made = _from_file(cls, received, populate=False)
     # A range that runs backwards to the first row stops below 0, where a slice would wrap around.
     part = slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step) if rows else slice(0)
     made._take(made, part)

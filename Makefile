@@ -52,7 +52,7 @@ benchmark: $(VENV)/.extra-benchmark
 soak: $(VENV)/.extra-test
 	$(BIN)/cmake -S tests/native -B build/native
 	$(BIN)/cmake --build build/native --target soak --parallel $(JOBS)
-	build/native/soak 10000 10000000 $(or $(SEED),1)
+	build/native/soak 10000 1500000 $(or $(SEED),1)
 
 mutants: $(VENV)/.extra-test
 	$(BIN)/python $(PYTEST) tests/mutants

@@ -28,7 +28,7 @@ namespace {
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, Linux 5.14
 constexpr int kCollapse = 25;      // MADV_COLLAPSE, Linux 6.1
 
-[[noreturn]] void fail(int error, const std::string& action) {
+[[noreturn]] void fail_to(int error, const std::string& action) {
   const std::string words =
       error == EMFILE ? "open a file, for want of descriptors (raise ulimit -n)" : action;
   throw std::system_error(error, std::generic_category(), "shmpool could not " + words);
@@ -44,7 +44,7 @@ auto uninterrupted(Call call) {
 template <typename Call>
 auto must(std::string_view action, Call call) {
   const auto result = uninterrupted(call);
-  if (const int error = errno; result < 0) fail(error, std::string(action));
+  if (const int error = errno; result < 0) fail_to(error, std::string(action));
   return result;
 }
 
@@ -76,7 +76,7 @@ bool File::intact() const {
 
 int File::fd() const {
   if (intact()) return fd_;
-  fail(EBADF,
+  fail_to(EBADF,
        "use one of its files, because this process has closed the descriptor. Leave shmpool's"
        " descriptors open in a process that shares tensors or runs loaders");
 }
@@ -164,13 +164,13 @@ Mapping::Mapping(const File& file, uint64_t size, uint64_t alignment) {
   const int fd = file.fd();
   size_t room = size + alignment;
   void* start = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) fail(errno, action);
+  if (start == MAP_FAILED) fail_to(errno, action);
   addresses_ = {static_cast<std::byte*>(start), room};
   start_ = static_cast<std::byte*>(std::align(alignment, size, start, room));
   if (mmap(start_, size, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
     const int error = errno;
     munmap(addresses_.data(), addresses_.size());
-    fail(error, action);
+    fail_to(error, action);
   }
   madvise(start_, size, MADV_DONTDUMP);
 }
@@ -219,7 +219,7 @@ void RobustMutex::init() {
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
   const int error = pthread_mutex_init(&mutex_, &attributes);
   pthread_mutexattr_destroy(&attributes);
-  if (error != 0) fail(error, "create the pool's lock");
+  if (error != 0) fail_to(error, "create the pool's lock");
 }
 
 Locked RobustMutex::try_lock() {
@@ -236,7 +236,7 @@ Locked RobustMutex::try_lock() {
     pthread_mutex_consistent(&mutex_);
     return Locked::kFromDeadOwner;
   }
-  if (result != 0) fail(result, "take the pool's lock");
+  if (result != 0) fail_to(result, "take the pool's lock");
   return Locked::kYes;
 }
 
@@ -245,7 +245,7 @@ std::optional<std::string> read_text(const std::string& path) {
   if (fd < 0) {
     const int error = errno;
     if (error == ENOENT || error == ENOTDIR || error == EACCES || error == EPERM) return {};
-    fail(error, "open " + path);
+    fail_to(error, "open " + path);
   }
   const File file = File::adopt(fd);
   std::string text;
@@ -273,7 +273,7 @@ uint64_t random_id() {
 
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
   const int error = pthread_atfork(prepare, parent, child);
-  if (error != 0) fail(error, "register its fork handlers");
+  if (error != 0) fail_to(error, "register its fork handlers");
 }
 
 bool can_write_at_once(int fd) {

@@ -148,7 +148,8 @@ void Pool::prepare_child() noexcept {
 void Pool::become_child() noexcept {
   holds_.in_child();
   if (child_slot_.owner.serial == 0) {
-    slot_.owner = {};
+    // If the parent has lost its slot, so has the child: their blocks may be another's by now.
+    if (has_slot()) slot_.owner = {};
     return;
   }
   slot_ = std::exchange(child_slot_, {});

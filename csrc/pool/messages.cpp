@@ -30,9 +30,13 @@ Handle Pool::send(std::span<const Block* const> blocks, std::optional<Owner> own
     invariant(block->pool().get() == this, "a block is sent through its own pool");
     ids.push_back(block->id());
   }
-  const LockGuard lock(*this);
+  std::optional<LockGuard> lock(std::in_place, *this);
   const Slot sender = slot();
-  if (ledger_.free_claims() < ids.size()) reap_here();
+  if (ledger_.free_claims() < ids.size()) {
+    lock.reset();
+    reap();
+    lock.emplace(*this);
+  }
   while (ledger_.free_claims() < ids.size()) add_chunk();
   if (owner && owner->pool_id != id()) header().has_foreign_owners = true;
   return ledger_.send(ids, owner.value_or(ledger_.process(sender)));
@@ -91,8 +95,7 @@ void Pool::reap() {
     }
   }
   const LockGuard lock(*this);
-  ledger_.drop_messages([&](const Owner& owner) { return gone.contains(owner); });
-  ledger_.sweep();
+  if (ledger_.drop_messages([&](const Owner& owner) { return gone.contains(owner); })) reap_here();
 }
 
 }  // namespace shmpool

@@ -71,7 +71,9 @@ std::optional<Block> Pool::allocate_ahead(uint64_t size, uint64_t spare, Runner 
 std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) {
   if (size == 0) throw std::invalid_argument("a block cannot be empty");
   if (size > header().max_size) throw Shortage("max_size", header().max_size);
-  const auto too_full = [&] { return size > less(most_used, header().ledger.used_bytes); };
+  const auto too_full = [&] {
+    return most_used != os::kUnlimited && size > less(most_used, header().ledger.used_bytes);
+  };
   const auto find = [&] {
     return size <= segment_.layout().payload_size ? ledger_.heap().find(size) : std::nullopt;
   };

@@ -63,7 +63,7 @@ Range Strided::span() const {
 
 Strided Strided::in_memory_order() const {
   Strided ordered = *this;
-  std::erase_if(ordered.axes, [](Axis axis) { return axis.stride == 0 || axis.size == 1; });
+  std::erase_if(ordered.axes, [](Axis axis) { return axis.size == 1 || (axis.stride == 0 && axis.size > 0); });
   std::ranges::sort(ordered.axes, std::greater(), &Axis::stride);
   return ordered;
 }
@@ -81,6 +81,7 @@ Strided Strided::compacted() const {
 }
 
 void Strided::gather(const std::byte* base, std::byte* into) const {
+  if (nbytes() == 0) return;
   Axes outer = axes;
   const uint64_t run = take_run(outer, item_size);
   auto* copy = copy_row<0>;
@@ -94,9 +95,13 @@ void Strided::gather(const std::byte* base, std::byte* into) const {
 
 bool overlap(std::span<const Strided> views, Range span) {
   if (!std::ranges::all_of(views, plainly_apart)) return true;
-  if (views.size() == 1) return false;
+  if (views.size() <= 1) return false;
+  // The offset and the strides of a numpy array need not be multiples of its item size.
   uint64_t unit = 0;
-  for (const Strided& view : views) unit = std::gcd(unit, view.item_size);
+  for (const Strided& view : views) {
+    unit = std::gcd(std::gcd(unit, view.item_size), view.offset - span.offset);
+    for (const Strided::Axis& axis : view.axes) unit = std::gcd(unit, axis.stride);
+  }
   std::vector<uint64_t> seen((span.size / unit / 64) + 1);
   uint64_t twice = 0;
   for (const Strided& view : views) {

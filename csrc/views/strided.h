@@ -33,7 +33,8 @@ struct Strided {
   void gather(const std::byte* base, std::byte* into) const;
 };
 
-// Whether some byte of `span` is seen twice. The views are in memory order.
+// Whether some byte of `span` is seen twice, or the axes of one view interleave, so that it might
+// be. The views are in memory order.
 bool overlap(std::span<const Strided> views, Range span);
 
 }  // namespace shmpool

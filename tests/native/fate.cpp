@@ -10,9 +10,16 @@ std::array<std::atomic<uint64_t>, kPlaces>* deaths;
 
 namespace {
 
-std::array<uint64_t, kPlaces> steps_left;
-std::array<int, kPlaces> inside{1};  // everywhere is inside kAnywhere
-// The pool's other mutex, the fork gate, is taken with pthread_mutex_lock and not noted here.
+struct Doom {
+  Place place;
+  uint64_t steps_left;
+};
+
+Doom in_recovery;
+Doom elsewhere;
+// A plain array, since the linker may pick a traced copy of any inline function.
+int inside[kPlaces] = {1};  // NOLINT(modernize-avoid-c-arrays); everywhere is inside kAnywhere
+// The mutexes that are not shared are taken with pthread_mutex_lock and not noted here.
 std::array<pthread_mutex_t*, 2> locks;
 
 int note_lock(pthread_mutex_t* mutex, int result) {
@@ -20,24 +27,30 @@ int note_lock(pthread_mutex_t* mutex, int result) {
   return result;
 }
 
+void take_step(Doom& doom) {
+  if (inside[doom.place] == 0 || --doom.steps_left > 0) return;
+  __atomic_fetch_add(reinterpret_cast<uint64_t*>(deaths) + doom.place, 1, __ATOMIC_SEQ_CST);
+  raise(SIGKILL);
+}
+
 }  // namespace
 
-void doom(Place place, uint64_t steps) { steps_left[place] = steps; }
+void doom(Place place, uint64_t steps) {
+  (place == kInRecovery ? in_recovery : elsewhere) = {.place = place, .steps_left = steps};
+}
 
-void set_forking(bool forking) { inside[kInFork] = forking ? 1 : 0; }
+void call_off_doom() { in_recovery = elsewhere = {}; }
+
+Inside::Inside(Place place) : place_(place) { ++inside[place_]; }
+
+Inside::~Inside() { --inside[place_]; }
 
 // NOLINTBEGIN: the compiler and the linker dictate these names.
 extern "C" {
 
 void __sanitizer_cov_trace_pc() {
-  // Plain pointers, since the linker may pick a traced copy of any inline function.
-  auto* const left = reinterpret_cast<uint64_t*>(&steps_left);
-  const auto* const in = reinterpret_cast<int*>(&inside);
-  for (int place = 0; place < kPlaces; ++place) {
-    if (left[place] == 0 || in[place] == 0 || --left[place] > 0) continue;
-    __atomic_fetch_add(reinterpret_cast<uint64_t*>(deaths) + place, 1, __ATOMIC_SEQ_CST);
-    raise(SIGKILL);
-  }
+  if (in_recovery.steps_left > 0) take_step(in_recovery);
+  if (elsewhere.steps_left > 0) take_step(elsewhere);
 }
 
 int __real_pthread_mutex_trylock(pthread_mutex_t*);

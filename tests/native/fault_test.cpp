@@ -1,22 +1,23 @@
 // Every system call fails in turn. The linker sends the pool's calls through the wrappers here.
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <filesystem>
 #include <list>
 #include <set>
 
+#include "pool/snapshot.h"
 #include "support.h"
 
 namespace {
 
 struct Fault {
   int countdown = -1;  // calls until the one that fails
+  int period = 0;      // if it is set, the countdown starts again from here
   int error = 0;
   bool no_optional_calls = false;
+  std::set<std::string> only;  // the calls that count, or all if it is empty
   std::set<std::string> hit;
 } fault;
 
@@ -25,53 +26,71 @@ bool fails(const char* name, bool optional) {
     errno = fault.error;
     return true;
   }
-  if (fault.countdown < 0) return false;
+  if (fault.countdown < 0 || (!fault.only.empty() && !fault.only.contains(name))) return false;
   if (--fault.countdown >= 0) return false;
+  if (fault.period > 0) fault.countdown = fault.period;
   fault.hit.insert(name);
   errno = fault.error;
   return true;
 }
 
 // Pipes and the like belong to the test, not to the pool.
-template <typename Action>
-void without_faults(Action action) {
+void without_faults(const std::function<void()>& action) {
   const int countdown = std::exchange(fault.countdown, -1);
   action();
   fault.countdown = countdown;
+}
+
+// Runs `action`, and once more if it fails. Returns whether it did.
+bool needs_repeating(const std::function<void()>& action) {
+  try {
+    action();
+    return false;
+  } catch (const Shortage&) {
+    CHECK(fault.error == ENOSPC || fault.error == ENOMEM);
+  } catch (const std::system_error& error) {
+    // A descriptor that cannot be examined is taken for closed.
+    const int code = error.code().value();
+    CHECK(code == fault.error || (code == EBADF && fault.hit.contains("fstat")));
+    CHECK(std::string(error.what()).starts_with("shmpool could not "));
+  }
+  action();
+  return true;
 }
 
 // Runs each step of a pool's life, and repeats one that fails. Returns how many did.
 int live_through_faults(const std::optional<std::string>& directory) {
   int failures = 0;
   const auto step = [&](const std::function<void()>& action) {
-    try {
-      action();
-      return;
-    } catch (const Shortage&) {
-      CHECK(fault.error == ENOSPC || fault.error == ENOMEM);
-    } catch (const std::system_error& error) {
-      CHECK(error.code().value() == fault.error);
-      CHECK(std::string(error.what()).starts_with("shmpool could not "));
-    }
-    ++failures;
-    action();
+    failures += needs_repeating(action) ? 1 : 0;
   };
+  // The memory check makes the same few calls again and again, so only one step has it.
+  std::optional<Headroom> host;
+  std::optional<Headroom> unchecked;
+  without_faults([&] {
+    host = made_up_host(32768 * kMiB);
+    unchecked.emplace(".", false);
+  });
   std::shared_ptr<Pool> pool;
   std::shared_ptr<Pool> other;
+  std::optional<Pool::ProcessSlot> slot;
   std::list<Filled> held;
   Handle handle{};
-  step([&] { pool = Pool::create(Headroom(), {.size = kMiB, .max_size = {}}, directory); });
-  step([&] { other = Pool::attach(Headroom(), pool->fd()); });
-  step([&] { held.push_back(Filled::allocate(*pool, 3 * kMiB, 1)); });
-  step([&] { handle = send(*pool, held.back().block); });
-  step([&] {
-    while (held.size() <= kChunkBlocks) held.push_back(Filled::allocate(*pool, 8, held.size()));
-  });
-  step([&] { held.emplace_back(std::move(other->receive(handle).at(0)), 1); });
-  step([&] { pool->resize({.size = 5 * kMiB, .max_size = {}}); });
-  step([&] { Filled::allocate(*other, 3 * kMiB, 2); });
-  step([&] { pool->trim(); });
-  step([&] { CHECK(Headroom().reserved_file(100).fd() >= 0); });
+  const PoolOptions options{.directory = directory, .idle_seconds = 0};
+  step([&] { pool = Pool::create(*unchecked, {.size = kMiB / 8, .max_size = {}}, options); });
+  const int fd = pool->file().number();
+  step([&] { other = Pool::attach(*unchecked, os::File::of_process(getpid(), fd, true)); });
+  step([&] { CHECK(os::File::duplicate(fd).number() > fd); });
+  step([&] { held.push_back(Filled::allocate(*pool, 2 * kMiB, 1)); });
+  step([&] { slot = pool->reserve_slot(); });
+  step([&] { handle = send(held.back().block, slot->owner); });
+  step([&] { pool->send(std::vector<const Block*>(kChunkBlocks, &held.back().block)); });
+  step([&] { held.emplace_back(receive(*other, handle), 1); });
+  step([&] { pool->resize({.size = 5 * kMiB / 2, .max_size = {}}); });
+  step([&] { Filled::allocate(*other, 2 * kMiB, 2); });  // in part, a slab for a huge page
+  step([&] { tend_now(*pool); });
+  step([&] { CHECK(Snapshot::take(getpid(), fd).used_bytes == 2 * kMiB); });
+  step([&] { CHECK(host->reserved_file(100).number() >= 0); });
 
   std::array<int, 2> ends{};
   CHECK(pipe(ends.data()) == 0);
@@ -85,23 +104,31 @@ int live_through_faults(const std::optional<std::string>& directory) {
   without_faults([&] {
     for (const Filled& filled : held) CHECK(filled.intact());
     held.clear();
-    Filled::allocate(*pool, 4 * kMiB, 3);
+    pool->discard_messages(pool->this_process());
+    Filled::allocate(*pool, kMiB / 8, 3);
     for (const int end : ends) close(end);
     CHECK(succeeded(child));
     pool->check_invariants();
+    CHECK(bytes_in_memory(*pool) >= pool->stats().reserved_bytes + (2 * kMiB));  // two chunks
+    slot.reset();
+    other.reset();
+    pool.reset();
   });
   return failures;
 }
 
 // Returns how many of the runs met an error.
-int fail_each_call(int error, const std::optional<std::string>& directory) {
+int fail_each_call(int error, const std::set<std::string>& only,
+                   const std::optional<std::string>& directory = {}) {
   int failures = 0;
   fault.error = error;
+  fault.only = only;
   for (int call = 0; fault.countdown < 0; ++call) {
     fault.countdown = call;
     failures += live_through_faults(directory);
   }
   fault.countdown = -1;
+  CHECK(fault.hit == only);
   return failures;
 }
 
@@ -119,11 +146,12 @@ WRAP(int, mkostemp, (char* a, int b), (a, b), false)
 WRAP(int, unlink, (const char* a), (a), false)
 WRAP(int, open, (const char* a, int b, mode_t c), (a, b, c), false)
 WRAP(int, fcntl, (int a, int b, void* c), (a, b, c), false)
+WRAP(int, fstat, (int a, struct stat* b), (a, b), false)
 WRAP(ssize_t, read, (int a, void* b, size_t c), (a, b, c), false)
 WRAP(ssize_t, pread, (int a, void* b, size_t c, off_t d), (a, b, c, d), false)
 WRAP(int, fallocate, (int a, int mode, off_t c, off_t d), (a, mode, c, d), mode != 0)
 WRAP(void*, mmap, (void* a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f), false)
-WRAP(void*, mremap, (void* a, size_t b, size_t c, int d, void* e), (a, b, c, d, e), false)
+WRAP(long, syscall, (long a, long b, long c, long d, long e, long f), (a, b, c, d, e, f), false)
 WRAP(int, mprotect, (void* a, size_t b, int c), (a, b, c), false)
 WRAP(int, madvise, (void* a, size_t b, int c), (a, b, c), true)
 WRAP(int, getrlimit, (int a, rlimit* b), (a, b), false)
@@ -131,21 +159,26 @@ WRAP(int, getrlimit, (int a, rlimit* b), (a, b), false)
 // NOLINTEND
 
 TEST(each_call_failing_for_want_of_space_gives_an_error_and_a_working_pool) {
-  // The test runs in a directory of its own.
-  CHECK(fail_each_call(ENOSPC, std::filesystem::current_path()) > 0);
-  CHECK(fault.hit.size() == 12);
+  CHECK(fail_each_call(ENOSPC, {"mkostemp", "unlink", "fallocate"}, ".") > 0);
 }
 
 TEST(each_call_failing_for_want_of_memory_gives_an_error_and_a_working_pool) {
-  CHECK(fail_each_call(ENOMEM, {}) > 0);
+  CHECK(fail_each_call(ENOMEM, {"fcntl", "fstat", "read", "pread", "fallocate", "mmap", "mprotect",
+                                "madvise", "getrlimit"}) > 0);
 }
 
 TEST(each_call_failing_for_want_of_descriptors_gives_an_error_and_a_working_pool) {
-  CHECK(fail_each_call(EMFILE, {}) > 0);
+  CHECK(fail_each_call(EMFILE, {"memfd_create", "open"}) > 0);
 }
 
 TEST(each_interrupted_call_is_repeated) {
-  CHECK(fail_each_call(EINTR, {}) == 2);  // the two of mmap, which no real signal interrupts
+  fault.error = EINTR;
+  fault.only = {"mkostemp", "unlink", "open", "fcntl", "read", "pread", "fallocate"};
+  fault.period = 1;
+  fault.countdown = 0;
+  CHECK(live_through_faults(".") == 0);
+  fault.countdown = -1;
+  CHECK(fault.hit == fault.only);
 }
 
 TEST(each_call_failing_around_a_private_block_lets_no_write_cross_and_shows_no_stale_page) {
@@ -164,7 +197,8 @@ TEST(each_call_failing_around_a_private_block_lets_no_write_cross_and_shows_no_s
     left = std::exchange(fault.countdown, -1);
     CHECK(arrives_intact(*pool, kMiB));
   }
-  CHECK(children_ended == 2 && fault.hit.contains("mremap"));
+  // Before the fork, the check of the descriptor, mmap and mremap can each fail.
+  CHECK(children_ended == 3 && fault.hit.contains("syscall"));
 }
 
 TEST(pool_works_without_the_optional_calls) {

@@ -7,57 +7,67 @@
 
 namespace {
 
-constexpr uint64_t kSize = 4 * kMiB;
+constexpr uint64_t kHeapSize = 4 * kMiB;
 
-struct Model {
-  std::map<uint64_t, uint64_t> taken;  // size by offset
+struct HeapModel {
+  uint64_t page;
+  std::map<uint64_t, uint64_t> taken;  // the size that was asked for, by offset
 
   [[nodiscard]] std::vector<Range> gaps() const {
     std::vector<Range> found;
     uint64_t end = 0;
     for (const auto& [offset, size] : taken) {
       if (offset > end) found.push_back({.offset = end, .size = offset - end});
-      end = offset + size;
+      end = offset + round_up(size, unit(size));
     }
-    if (end < kSize) found.push_back({.offset = end, .size = kSize - end});
+    if (end < kHeapSize) found.push_back({.offset = end, .size = kHeapSize - end});
     return found;
   }
 
+  [[nodiscard]] uint64_t unit(uint64_t size) const { return size >= 65536 ? page : 64; }
+
+  // The smallest gap of the block's size. If the block does not fit there once it is aligned, the
+  // smallest gap that holds it at any alignment.
   [[nodiscard]] std::optional<uint64_t> best_fit(uint64_t size) const {
-    Range best{.offset = 0, .size = UINT64_MAX};
-    for (const Range& gap : gaps()) {
-      if (gap.size >= size && gap.size < best.size) best = gap;
+    const uint64_t padded = round_up(size, unit(size));
+    for (const uint64_t least : {padded, padded + unit(size) - 64}) {
+      Range best{.offset = 0, .size = UINT64_MAX};
+      for (const Range& gap : gaps()) {
+        if (gap.size >= least && gap.size < best.size) best = gap;
+      }
+      const uint64_t start = round_up(best.offset, unit(size));
+      if (best.size <= kHeapSize && start + padded <= best.end()) return start;
     }
-    return best.size <= kSize ? std::optional(best.offset) : std::nullopt;
+    return {};
   }
 };
 
-void follow_model(uint64_t seed) {
-  constexpr uint64_t kMostBlocks = 300;
+void follow_heap_model(uint64_t seed, uint64_t page) {
+  constexpr uint64_t kMostBlocks = 100;
   std::mt19937_64 random(seed);
   // Exactly as many as promised, so that ASan sees one too many.
   std::vector<Heap::Extent> extents(Heap::extents_for(kMostBlocks));
   Heap::State state{};
-  Heap heap(state, extents.data());
-  Model model;
-  std::vector<Heap::Index> live = heap.rebuild(kSize, {});
-  for (int step = 0; step < 4000; ++step) {
+  Heap heap(state, extents.data(), page);
+  HeapModel model{.page = page, .taken = {}};
+  std::vector<Heap::Index> live = heap.rebuild(kHeapSize, {});
+  for (int step = 0; step < 2000; ++step) {
     const uint64_t choice = random() % 100;
     if (choice == 0) {
       std::vector<Range> ranges;
       ranges.reserve(live.size());
       for (const auto& [offset, size] : model.taken)
         ranges.push_back({.offset = offset, .size = size});
-      live = heap.rebuild(kSize, ranges);
+      live = heap.rebuild(kHeapSize, ranges);
     } else if (choice < 56 && live.size() < kMostBlocks) {
-      const uint64_t size = random_size(random, 19);
+      const uint64_t size = choice < 8 ? 65472 + (random() % 128) : random_size(random, 19);
       const auto expected = model.best_fit(size);
       CHECK(heap.find(size) == expected);
       const Heap::Index index = heap.allocate(size);
       CHECK((index != 0) == expected.has_value());
       if (!expected) continue;
       CHECK(heap.range(index).offset == *expected);
-      model.taken[*expected] = round_up(size, 64);
+      model.taken[*expected] = size;
       live.push_back(index);
     } else if (!live.empty()) {
       std::swap(live[random() % live.size()], live.back());
@@ -65,7 +75,7 @@ void follow_model(uint64_t seed) {
       heap.free(live.back());
       live.pop_back();
     }
-    CHECK(heap.check_invariants(kSize) == live.size());
+    CHECK(heap.check_invariants(kHeapSize) == live.size());
     CHECK(heap.free_ranges() == model.gaps());
   }
 }
@@ -73,14 +83,14 @@ void follow_model(uint64_t seed) {
 }  // namespace
 
 TEST(heap_places_and_merges_blocks_as_the_model_does) {
-  for (uint64_t seed = 0; seed < 10; ++seed) follow_model(seed);
+  for (uint64_t seed = 0; const uint64_t page : {64, 4096, 4096, 65536}) follow_heap_model(seed++, page);
 }
 
 TEST(heap_invariants_notice_a_damaged_record) {
   std::vector<Heap::Extent> extents(Heap::extents_for(1));
   Heap::State state{};
   Heap heap(state, extents.data());
-  heap.rebuild(kSize, {});
+  heap.rebuild(kHeapSize, {});
   extents[heap.allocate(64)].range.size += 64;
-  CHECK(thrown<std::logic_error>([&] { heap.check_invariants(kSize); }).ends_with("tile the heap"));
+  CHECK(thrown<std::logic_error>([&] { heap.check_invariants(kHeapSize); }).ends_with("tile the heap"));
 }

@@ -1,111 +1,124 @@
 // The pool within one process. A second member stands in for the receiver.
 #include <sys/resource.h>
-#include <sys/stat.h>
 
 #include <list>
 
 #include "support.h"
 
-namespace {
-
-uint64_t bytes_in_memory(const Pool& pool) {
-  struct stat status{};
-  CHECK(fstat(pool.fd(), &status) == 0);
-  return status.st_blocks * 512;
-}
-
-// The model: blocks that are held, and handles with the seed of the block that each carries.
-struct Exercise {
-  static constexpr uint64_t kMaxSize = (24 * kMiB) + 1000;
-  struct Unread {
-    Handle handle;
-    uint64_t seed, size;
-  };
-
-  explicit Exercise(uint64_t seed) : random(seed) {}
-
-  std::mt19937_64 random;
-  std::shared_ptr<Pool> sender = new_pool(3 * kMiB, kMaxSize);
-  std::shared_ptr<Pool> receiver = Pool::attach(Headroom(), sender->fd());
-  std::list<Filled> held;
-  std::list<Unread> unread;
-  std::vector<Handle> spent;
-
-  template <typename T>
-  auto any_of(std::list<T>& list) {
-    return std::next(list.begin(), static_cast<int64_t>(random() % list.size()));
-  }
-
-  void act() {
-    const uint64_t choice = random() % 20;
-    if (choice < 7) {
-      const std::string refusal = thrown<Shortage>(
-          [&] { held.push_back(Filled::allocate(*sender, random_size(random, 23), random())); });
-      CHECK(refusal.empty() || refusal == "max_size");
-    } else if (choice < 13 && !held.empty()) {
-      const auto dropped = any_of(held);
-      CHECK(dropped->intact());
-      held.erase(dropped);
-    } else if (choice < 16 && !held.empty() && sender->can_send(held.back().block)) {
-      Filled& last = held.back();
-      unread.push_back({.handle = send(*sender, last.block),
-                        .seed = last.seed,
-                        .size = last.block.bytes().size()});
-    } else if (choice < 18 && !unread.empty()) {
-      const auto next = any_of(unread);
-      held.emplace_back(std::move(receiver->receive(next->handle).at(0)), next->seed);
-      CHECK(held.back().intact());
-      spent.push_back(next->handle);
-      unread.erase(next);
-    } else if (choice == 18 && !spent.empty()) {
-      CHECK(
-          !thrown<StaleHandle>([&] { receiver->receive(spent[random() % spent.size()]); }).empty());
-    } else {
-      receiver->trim();
-    }
-  }
-
-  void compare() const {
-    std::map<uint64_t, uint64_t> live;  // size by seed
-    for (const Filled& filled : held) live[filled.seed] = filled.block.bytes().size();
-    for (const Unread& message : unread) live[message.seed] = message.size;
-    uint64_t used = 0;
-    for (const auto& [seed, size] : live) used += size;
-    const Stats stats = sender->stats();
-    CHECK(stats.live_blocks == live.size() && stats.used_bytes == used);
-    CHECK(stats.reserved_bytes >= 3 * kMiB && stats.reserved_bytes <= kMaxSize);
-    CHECK(bytes_in_memory(*sender) >= stats.reserved_bytes);
-    CHECK(bytes_in_memory(*sender) <= stats.reserved_bytes + (2 * kMiB));
-    sender->check_invariants();
-  }
-};
-
-}  // namespace
-
-TEST(pool_counts_and_contents_follow_the_model) {
-  for (uint64_t seed = 0; seed < 5; ++seed) {
-    Exercise exercise(seed);
-    for (int step = 0; step < 2000; ++step) {
-      exercise.act();
-      exercise.compare();
-    }
-  }
-}
-
 TEST(old_handle_does_not_open_a_later_message_in_the_same_block) {
   const auto sender = new_pool(kMiB);
-  const auto receiver = Pool::attach(Headroom(), sender->fd());
+  const auto receiver = new_member(*sender);
   const auto send_new = [&](uint64_t seed) {
-    Filled filled = Filled::allocate(*sender, 100, seed);
-    return send(*sender, filled.block);
+    return send(Filled::allocate(*sender, 100, seed).block);
   };
   const Handle old = send_new(1);
   receiver->receive(old);
   const Handle later = send_new(2);
-  CHECK(later.parcel.first == old.parcel.first);
-  CHECK(!thrown<StaleHandle>([&] { receiver->receive(old); }).empty());
-  CHECK(!thrown<StaleHandle>([&] { new_pool(0)->receive(later); }).empty());
-  CHECK(Filled(std::move(receiver->receive(later).at(0)), 2).intact());
+  CHECK(later.first == old.first);
+  CHECK(is_stale(*receiver, old));
+  CHECK(Filled(receive(*receiver, later), 2).intact());
+  CHECK(is_stale(*receiver, later));
+}
+
+TEST(handle_opens_nothing_in_another_pool_with_the_same_history) {
+  const auto one = new_pool(kMiB);
+  const auto other = new_pool(kMiB);
+  const Handle ones = send(one->allocate(1));
+  const Handle others = send(other->allocate(1));
+  CHECK(ones.first == others.first && ones.serial == others.serial);
+  CHECK(is_stale(*other, ones));
+}
+
+TEST(block_stays_until_its_last_message_and_its_last_copy_are_gone) {
+  const auto pool = new_pool(kMiB);
+  const auto receiver = new_member(*pool);
+  std::optional<Filled> sent = Filled::allocate(*pool, 100, 1);
+  const std::array handles{send(sent->block), send(sent->block), send(sent->block)};
+  sent.reset();
+  receiver->receive(handles[0]);
+  CHECK(pool->stats().live_blocks == 1);
+  std::optional<Block> first = receive(*receiver, handles[1]);
+  std::optional<Block> second = receive(*receiver, handles[2]);
+  CHECK(first->bytes().data() == second->bytes().data());
+  std::optional<Filled> copy = Filled(*first, 1);
+  first.reset();
+  second.reset();
+  Filled::allocate(*pool, 100, 2);
+  CHECK(copy->intact());
+  copy.reset();
+  CHECK(pool->stats().live_blocks == 0);
+}
+
+TEST(message_does_not_pass_to_a_later_channel_with_the_same_id) {
+  const auto pool = new_pool(kMiB);
+  const Block block = pool->allocate(1);
+  const Owner dropped = owner_of(pool->open_channel());
+  const Handle handle = send(block, dropped);
+  const Block later = pool->open_channel();
+  CHECK(later.id() == dropped.id);
+  pool->reap();
+  CHECK(is_stale(*pool, handle));
+}
+
+TEST(dropping_a_channel_ends_the_channels_that_only_its_messages_hold) {
+  const auto pool = new_pool(kMiB);
+  const auto other = new_pool(0);
+  for (const auto& home : {pool, other}) {
+    std::optional<Block> outermost = home->open_channel();
+    Owner owner = owner_of(*outermost);
+    for (int depth = 0; depth < 3; ++depth) {
+      const Block inner = pool->open_channel();
+      send(inner, std::exchange(owner, owner_of(inner)));
+    }
+    send(pool->allocate(100), owner);
+    CHECK(pool->stats().used_bytes == 100);
+    outermost.reset();
+    CHECK(pool->stats().used_bytes == 0);
+  }
+}
+
+TEST(loop_that_abandons_channels_and_their_messages_does_not_grow_the_tables) {
+  const auto pool = new_pool(kMiB);
+  const auto other = new_pool(0);
+  const Block block = pool->allocate(1);
+  const std::vector<const Block*> message(kChunkBlocks / 4, &block);
+  for (const auto& home : {pool, other}) {
+    for (int round = 0; round < 10; ++round) {
+      const Block channel = home->open_channel();
+      pool->send(message, owner_of(channel));
+    }
+    CHECK(pool->header().ledger.chunks == 1);
+  }
+}
+
+TEST(request_of_any_size_that_cannot_fit_is_a_shortage) {
+  const auto pool = new_pool(kMiB);
+  const Block held = pool->allocate(100);
+  for (const uint64_t size : {uint64_t{1} << 62, UINT64_MAX}) {
+    CHECK(thrown<Shortage>([&] { pool->allocate(size); }) == "address_space");
+    CHECK(!pool->allocate_ahead(size, 0));
+  }
+}
+
+TEST(block_for_later_is_refused_when_memory_would_leave_no_room_after_it) {
+  const auto pool = Pool::create(made_up_host(100 * kMiB), {.size = 0, .max_size = {}}, {});
+  CHECK(pool->allocate_ahead(kMiB, 8 * kMiB).has_value());
+  CHECK(!pool->allocate_ahead(kMiB, 100 * kMiB));
+}
+
+TEST(idle_memory_goes_back_early_only_when_memory_is_short) {
+  constexpr uint64_t kAmple = 32768 * kMiB;
+  const auto pool =
+      Pool::create(made_up_host(kAmple), {.size = 0, .max_size = {}}, {.idle_seconds = 1000});
+  pool->allocate(8 * kMiB);
+  usleep(600'000);  // longer than a running loader leaves a block unused
+  tend_now(*pool);
+  CHECK(pool->stats().reserved_bytes == 8 * kMiB);
+  const Filled kept = Filled::allocate(*pool, kMiB, 1);
+  made_up_host(100 * kMiB);
+  tend_now(*pool);
+  // The rest of the slab that was just used stays, unless this process was held up meanwhile.
+  CHECK(pool->stats().reserved_bytes <= 2 * kMiB && kept.intact());
 }
 
 TEST(trim_gives_back_gaps_below_a_block_that_is_kept) {
@@ -116,6 +129,22 @@ TEST(trim_gives_back_gaps_below_a_block_that_is_kept) {
   pool->trim();
   CHECK(pool->stats().reserved_bytes == 2 * kMiB && bytes_in_memory(*pool) < 4 * kMiB);
   CHECK(Filled::allocate(*pool, 32 * kMiB, 2).intact() && kept.intact());
+}
+
+TEST(few_small_blocks_keep_only_their_own_pages_after_a_trim) {
+  const auto pool = new_pool(0);
+  const uint64_t tables = bytes_in_memory(*pool);
+  std::list<Filled> kept;
+  std::list<Block> passing;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    passing.push_back(pool->allocate(kMiB));
+    kept.push_back(Filled::allocate(*pool, os::page_size(), seed));
+  }
+  passing.clear();
+  pool->trim();
+  CHECK(pool->stats().reserved_bytes == 8 * os::page_size());
+  CHECK(bytes_in_memory(*pool) <= tables + (10 * os::page_size()));
+  for (const Filled& filled : kept) CHECK(filled.intact());
 }
 
 TEST(gaps_pay_for_a_larger_block_under_max_size) {

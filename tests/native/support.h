@@ -1,9 +1,12 @@
 // What the native tests share: a registry, checks, and block contents computed from a seed.
 #pragma once
 
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -31,9 +34,18 @@ inline std::map<std::string, void (*)()>& tests() {
 
 #define CHECK(claim) check(claim, #claim, __FILE__, __LINE__)
 
+// The process group that a failed check ends, since its processes may be waiting for each other.
+inline pid_t test_group = 0;
+
+inline void start_test_group() {
+  setpgid(0, 0);  // fails only in the leader of a session, which leads its group already
+  test_group = getpid();
+}
+
 inline void check(bool holds, const char* claim, const char* file, int line) {
   if (holds) return;
   std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, claim);
+  if (test_group != 0) killpg(test_group, SIGKILL);
   std::_Exit(1);
 }
 
@@ -48,14 +60,19 @@ std::string thrown(const std::function<void()>& action) {
   return "";
 }
 
-// The block's bytes are `seed`'s if each word (of a large block, some words) depends on it.
+// The block's bytes are `seed`'s if words all over it depend on it.
 struct Filled {
   Filled(Block from, uint64_t seed) : block(std::move(from)), seed(seed) {}
 
   static Filled allocate(Pool& pool, uint64_t size, uint64_t seed) {
     Filled filled(pool.allocate(size), seed);
-    filled.visit([](std::byte* at, uint64_t word, size_t size) { std::memcpy(at, &word, size); });
+    filled.fill(seed);
     return filled;
+  }
+
+  void fill(uint64_t new_seed) {
+    seed = new_seed;
+    visit([](std::byte* at, uint64_t word, size_t size) { std::memcpy(at, &word, size); });
   }
 
   [[nodiscard]] bool intact() const {
@@ -69,10 +86,13 @@ struct Filled {
   template <typename Visit>
   void visit(Visit visit) const {
     const auto bytes = block.bytes();
-    // Blocks start on multiples of 64, so two that overlap share a visited word.
-    const size_t step = bytes.size() > 4096 ? 64 : 8;
-    for (size_t at = 0; at < bytes.size(); at += step) {
-      visit(&bytes[at], (seed * 0x9e3779b97f4a7c15) + at, std::min<size_t>(8, bytes.size() - at));
+    std::byte* const data = bytes.data();
+    const size_t size = bytes.size();
+    // Blocks start on multiples of 64, so two small ones that overlap share a visited word. Large
+    // ones, which would take most of the time, are visited four times in each page.
+    const size_t step = size < Heap::kLargeBlock ? 64 : 1024;
+    for (size_t at = 0; at < size; at += at < 256 ? 8 : step - (at % step)) {
+      visit(data + at, (seed * 0x9e3779b97f4a7c15) + at, std::min<size_t>(8, size - at));
     }
   }
 
@@ -86,20 +106,65 @@ inline uint64_t random_size(std::mt19937_64& random, int bits) {
   return 1 + (random() % most);
 }
 
-inline std::shared_ptr<Pool> new_pool(uint64_t size, std::optional<uint64_t> max_size = {}) {
-  return Pool::create(Headroom(), {.size = size, .max_size = max_size}, {});
+// Without the memory check, no test depends on how much memory this machine has left.
+inline std::shared_ptr<Pool> new_pool(uint64_t size, std::optional<uint64_t> max_size = {},
+                                      const PoolOptions& options = {}) {
+  return Pool::create(Headroom("", false), {.size = size, .max_size = max_size}, options);
 }
 
-inline Handle send(Pool& pool, Block& block) {
-  Block* const only = &block;
-  return pool.send({&only, 1});
+// A host with 64 GiB, described in the current directory. A later call changes what is available.
+inline Headroom made_up_host(uint64_t available) {
+  mkdir("proc", S_IRWXU);
+  std::FILE* file = std::fopen("proc/meminfo", "w");
+  CHECK(file != nullptr);
+  std::fprintf(file, "MemTotal: 67108864 kB\nMemAvailable: %lu kB\n", available / 1024);
+  std::fclose(file);
+  return Headroom(".");
 }
 
-// Sends a block from another member of the pool, which has a mapping of its own.
+// Another member of the pool, which has a slot and a mapping of its own.
+inline std::shared_ptr<Pool> new_member(const Pool& pool) {
+  return Pool::attach(pool.headroom(), os::File::duplicate(pool.file().fd()));
+}
+
+inline uint64_t bytes_in_memory(const Pool& pool) {
+  struct stat status{};
+  CHECK(fstat(pool.file().fd(), &status) == 0);
+  return status.st_blocks * 512;
+}
+
+inline Handle send(const Block& block, std::optional<Owner> owner = {}) {
+  const Block* const only = &block;
+  return block.pool()->send({&only, 1}, owner);
+}
+
+inline Block receive(Pool& pool, const Handle& handle) {
+  return std::move(pool.receive(handle).at(0));
+}
+
+inline bool is_stale(Pool& pool, const Handle& handle) {
+  return !thrown<StaleHandle>([&] { pool.receive(handle); }).empty();
+}
+
+inline Owner owner_of(const Block& channel) { return channel.pool()->owner_of(channel); }
+
+// Whether `pool` sees what another member writes.
 inline bool arrives_intact(Pool& pool, uint64_t size) {
-  const auto sender = Pool::attach(Headroom(), pool.fd());
-  Filled sent = Filled::allocate(*sender, size, 7);
-  return Filled(std::move(pool.receive(send(*sender, sent.block)).at(0)), 7).intact();
+  const Filled sent = Filled::allocate(*new_member(pool), size, 7);
+  return Filled(receive(pool, send(sent.block)), 7).intact();
+}
+
+// tend() looks only a few times a second.
+inline void tend_now(Pool& pool) {
+  pool.header().last_tended = 0;
+  pool.tend();
+}
+
+// A value that a child and its parent both see.
+template <typename T>
+T& shared_with_children() {
+  return *static_cast<T*>(
+      mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
 }
 
 inline pid_t in_child(const std::function<void()>& action) {

@@ -77,8 +77,8 @@ bool File::intact() const {
 int File::fd() const {
   if (intact()) return fd_;
   fail_to(EBADF,
-       "use one of its files, because this process has closed the descriptor. Leave shmpool's"
-       " descriptors open in a process that shares tensors or runs loaders");
+          "use one of its files, because this process has closed the descriptor. Leave shmpool's"
+          " descriptors open in a process that shares tensors or runs loaders");
 }
 
 File File::adopt(int fd) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <tuple>
+#include <utility>
 
 namespace shmpool {
 namespace {
@@ -139,11 +140,19 @@ void Backing::discard(const Pieces& pieces) const {
   for (const Range& piece : pieces) {
     if (!punch(piece)) mark(piece, true);
   }
+  // The kernel cannot split a huge page that is in use at that instant, and then keeps all of it
+  // without a word. Punching whole holes again lets such a page go with its last part at the
+  // latest.
+  for (uint64_t done = UINT64_MAX; const Range& piece : pieces) {
+    const uint64_t slab = piece.offset / kSlab * kSlab;
+    if (std::exchange(done, slab) != slab && piece.size < kSlab)
+      punch_holes({.offset = slab, .size = kSlab});
+  }
 }
 
 void Backing::recover() const {
   const Range all{.offset = 0, .size = segment_.slabs().size() * kSlab};
-  for (const Range& piece : missing(all)) punch(piece);
+  punch_holes(all);
   segment_.header().reserved_bytes = total(runs(all, true));
 }
 
@@ -151,6 +160,10 @@ void Backing::mark(Range piece, bool backed) const {
   for_each_word(segment_.exposed_slabs(), piece,
                 [&](auto& word, uint64_t mask) { word = backed ? word | mask : word & ~mask; });
   segment_.header().reserved_bytes += backed ? piece.size : -piece.size;
+}
+
+void Backing::punch_holes(Range range) const {
+  for (const Range& piece : missing(range)) punch(piece);
 }
 
 bool Backing::punch(Range piece) const {

@@ -38,13 +38,15 @@ class Backing {
   // Giving back takes two steps, so that the slow one needs no table lock.
   void withdraw(const Pieces& pieces) const;
   void discard(const Pieces& pieces) const;
-  // Gives back what a process that died while growing or trimming left behind.
+  // Gives back what a process that died while growing or trimming left behind, and the unbacked
+  // parts of huge pages that the kernel could not split before.
   void recover() const;
 
  private:
   [[nodiscard]] Pieces runs(Range range, bool backed) const;
   [[nodiscard]] bool make_huge(Range slab, uint64_t whole) const;
   void mark(Range piece, bool backed) const;
+  void punch_holes(Range range) const;
   bool punch(Range piece) const;
 
   const Segment& segment_;

@@ -180,6 +180,7 @@ void Pool::resize(Sizes sizes) {
 void Pool::trim() {
   const GrowthLock lock(*this);
   shrink(in_pages(header().size), false);
+  backing_.recover();
 }
 
 void Pool::tend() {

@@ -63,7 +63,8 @@ Range Strided::span() const {
 
 Strided Strided::in_memory_order() const {
   Strided ordered = *this;
-  std::erase_if(ordered.axes, [](Axis axis) { return axis.size == 1 || (axis.stride == 0 && axis.size > 0); });
+  std::erase_if(ordered.axes,
+                [](Axis axis) { return axis.size == 1 || (axis.stride == 0 && axis.size > 0); });
   std::ranges::sort(ordered.axes, std::greater(), &Axis::stride);
   return ordered;
 }

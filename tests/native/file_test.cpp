@@ -15,9 +15,8 @@ void overwrite(int fd, uint64_t offset, const T& value) {
 // Attaching and looking must give the same reason.
 std::string why_foreign(int fd) {
   const std::string reason = thrown<ForeignFile>([&] { Snapshot::take(getpid(), fd); });
-  CHECK(reason == thrown<ForeignFile>([&] {
-          Pool::attach(Headroom(), os::File::of_process(getpid(), fd, true));
-        }));
+  CHECK(reason == thrown<ForeignFile>(
+                      [&] { Pool::attach(Headroom(), os::File::of_process(getpid(), fd, true)); }));
   return reason;
 }
 
@@ -85,6 +84,7 @@ TEST(snapshot_of_a_damaged_file_gives_figures_or_an_error) {
   // Noise in all but the two numbers that say where the tables are and how long.
   std::mt19937_64 random(1);
   const uint64_t noise_at = offsetof(Header, ledger.slots);
-  for (uint64_t at = noise_at; at < tables.size(); ++at) tables[at] = static_cast<std::byte>(random());
+  for (uint64_t at = noise_at; at < tables.size(); ++at)
+    tables[at] = static_cast<std::byte>(random());
   CHECK(error_after([&] { overwrite(copy.fd(), offsetof(Header, members), 1); }).empty());
 }

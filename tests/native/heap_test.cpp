@@ -83,7 +83,8 @@ void follow_heap_model(uint64_t seed, uint64_t page) {
 }  // namespace
 
 TEST(heap_places_and_merges_blocks_as_the_model_does) {
-  for (uint64_t seed = 0; const uint64_t page : {64, 4096, 4096, 65536}) follow_heap_model(seed++, page);
+  for (uint64_t seed = 0; const uint64_t page : {64, 4096, 4096, 65536})
+    follow_heap_model(seed++, page);
 }
 
 TEST(heap_invariants_notice_a_damaged_record) {
@@ -92,5 +93,7 @@ TEST(heap_invariants_notice_a_damaged_record) {
   Heap heap(state, extents.data());
   heap.rebuild(kHeapSize, {});
   extents[heap.allocate(64)].range.size += 64;
-  CHECK(thrown<std::logic_error>([&] { heap.check_invariants(kHeapSize); }).ends_with("tile the heap"));
+  CHECK(thrown<std::logic_error>([&] {
+          heap.check_invariants(kHeapSize);
+        }).ends_with("tile the heap"));
 }

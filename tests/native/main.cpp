@@ -3,6 +3,5 @@
 
 int main(int count, char** arguments) {
   CHECK(count == 2 && tests().contains(arguments[1]));
-  start_test_group();
   tests().at(arguments[1])();
 }

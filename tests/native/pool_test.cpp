@@ -1,5 +1,7 @@
 // The pool within one process. A second member stands in for the receiver.
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 
 #include <list>
 
@@ -145,6 +147,25 @@ TEST(few_small_blocks_keep_only_their_own_pages_after_a_trim) {
   CHECK(pool->stats().reserved_bytes == 8 * os::page_size());
   CHECK(bytes_in_memory(*pool) <= tables + (10 * os::page_size()));
   for (const Filled& filled : kept) CHECK(filled.intact());
+}
+
+TEST(huge_page_that_could_not_be_split_goes_back_later) {
+  for (const bool by_trim : {true, false}) {
+    const auto pool = new_pool(0, {}, {.idle_seconds = 0});
+    std::optional<Block> kept = pool->allocate(100);
+    if (!pool->header().huge_pages) skip("this kernel gave no huge page");
+    const uint64_t before = bytes_in_memory(*pool);
+    // A page that lies in a pipe is in use.
+    std::array<int, 2> ends{};
+    const iovec page{.iov_base = kept->bytes().data(), .iov_len = 1};
+    CHECK(pipe(ends.data()) == 0 && vmsplice(ends[1], &page, 1, 0) == 1);
+    tend_now(*pool);
+    CHECK(pool->stats().reserved_bytes == os::page_size());
+    for (const int end : ends) close(end);
+    if (!by_trim) kept.reset();
+    by_trim ? pool->trim() : tend_now(*pool);
+    CHECK(bytes_in_memory(*pool) == before - kSlab + pool->stats().reserved_bytes);
+  }
 }
 
 TEST(gaps_pay_for_a_larger_block_under_max_size) {

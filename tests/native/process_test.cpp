@@ -250,7 +250,8 @@ TEST(pool_takes_no_standard_descriptor_when_those_are_closed) {
   };
   const auto pool = new_pool(kMiB);
   const auto in_directory = new_pool(kMiB, {}, {.directory = "."});
-  const auto member = Pool::attach(Headroom(), os::File::of_process(getpid(), pool->file().fd(), true));
+  const auto member =
+      Pool::attach(Headroom(), os::File::of_process(getpid(), pool->file().fd(), true));
   const Pool::ProcessSlot slot = pool->reserve_slot();
   const bool closed_in_child = succeeded(in_child([&] { CHECK(are_closed()); }));
   const bool closed_here = are_closed();
@@ -299,7 +300,7 @@ TEST(lock_of_a_stopped_process_gives_an_error_and_not_a_hang) {
 }
 
 TEST(pool_is_repaired_after_a_death_inside_either_lock) {
-  const auto pool = new_pool(kMiB);
+  const auto pool = new_pool(kMiB, {}, {.idle_seconds = 0});
   const Filled kept = Filled::allocate(*pool, 100, 1);
   const Handle unread = send(Filled::allocate(*pool, 100, 2).block);
   pool->allocate(4 * kMiB);
@@ -307,11 +308,11 @@ TEST(pool_is_repaired_after_a_death_inside_either_lock) {
     Header& header = pool->header();
     CHECK(header.growth_lock.try_lock() == os::Locked::kYes);
     CHECK(header.table_lock.try_lock() == os::Locked::kYes);
-    header.ledger.used_bytes = header.ledger.live_claims = header.reserved_bytes = 12345;
+    header.ledger.used_bytes = header.ledger.live_claims = header.reserved_bytes = 2 * kMiB;
     header.ledger.heap = {};
   }));
   CHECK(pool->stats().used_bytes == 200);
-  pool->trim();
+  tend_now(*pool);
   CHECK(pool->stats().reserved_bytes == kMiB && bytes_in_memory(*pool) < 3 * kMiB);
   CHECK(kept.intact() && Filled(receive(*pool, unread), 2).intact());
 }

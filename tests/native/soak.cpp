@@ -88,7 +88,8 @@ class Actor {
   }
 
   Filled make(PoolName name) {
-    return Filled::allocate(pool(name), one_in(300) ? 3 * kMiB : random_size(random_, 12), random_());
+    return Filled::allocate(pool(name), one_in(300) ? 3 * kMiB : random_size(random_, 12),
+                            random_());
   }
 
   void keep(const Block& block, uint64_t seed) { CHECK(held_.emplace_back(block, seed).intact()); }
@@ -149,7 +150,8 @@ class Actor {
 
   void grow_and_trim() {
     const PoolName name = any_pool();
-    if (one_in(2)) CHECK(Filled::allocate(pool(name), random_size(random_, 22), random_()).intact());
+    if (one_in(2))
+      CHECK(Filled::allocate(pool(name), random_size(random_, 22), random_()).intact());
     pool(name).trim();
   }
 
@@ -292,7 +294,6 @@ uint64_t supervise(Stage stage, uint64_t least_kills, uint64_t least_transfers,
   std::array<pid_t, kActors> actors{};
   const auto start = [&](int actor) {
     actors[actor] = in_child([&, seed = random()] {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
       Actor(stage, actor % 2 == 0, seed).live(1 + (3 * to_go / least_kills));
     });
   };
@@ -320,6 +321,10 @@ uint64_t supervise(Stage stage, uint64_t least_kills, uint64_t least_transfers,
 }
 
 void check_nothing_is_left(Pool& pool, const Filled& kept) {
+  // This changes nothing, but takes the growth lock, which repairs what a death in it left.
+  pool.resize({.size = 2 * kMiB, .max_size = kMaxSize});
+  const uint64_t reserved = pool.stats().reserved_bytes;
+  CHECK(bytes_in_memory(pool) >= reserved + kMiB);  // the tables take over 1 MiB
   pool.trim();
   pool.check_invariants();
   const Stats stats = pool.stats();
@@ -331,11 +336,19 @@ void check_nothing_is_left(Pool& pool, const Filled& kept) {
 }
 
 void report(const Counts& counts, uint64_t kills) {
-  constexpr std::array<const char*, kPlaces> kNames{
-      "anywhere in the pool's code", "inside a lock", "in growth or trim", "in recovery",
-      "in a fork handler", "with several holds on a block", "in the use of a channel",
-      "with an owner in another pool", "while attaching", "with a reserved slot",
-      "with private pages", "while waiting for room", "in automatic trimming"};
+  constexpr std::array<const char*, kPlaces> kNames{"anywhere in the pool's code",
+                                                    "inside a lock",
+                                                    "in growth or trim",
+                                                    "in recovery",
+                                                    "in a fork handler",
+                                                    "with several holds on a block",
+                                                    "in the use of a channel",
+                                                    "with an owner in another pool",
+                                                    "while attaching",
+                                                    "with a reserved slot",
+                                                    "with private pages",
+                                                    "while waiting for room",
+                                                    "in automatic trimming"};
   std::cout << counts.transfers << " transfers, " << counts.channels << " channels sent, "
             << counts.forks << " forks, " << counts.waits << " waits, " << counts.stale
             << " handles of dead senders refused\n"
@@ -358,7 +371,7 @@ int main(int count, char** arguments) {
   alarm(kPatienceSeconds);
   const Stage stage{
       .pools = {new_pool(2 * kMiB, kMaxSize, {.idle_seconds = 0.001}),
-                new_pool(2 * kMiB, {}, {.purpose = Purpose::kSharing, .idle_seconds = 0})},
+                new_pool(2 * kMiB, kMaxSize, {.purpose = Purpose::kSharing, .idle_seconds = 0})},
       .counts = shared_with_children<Counts>(),
       .queue = {},
       .sockets = {}};

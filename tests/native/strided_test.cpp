@@ -13,7 +13,8 @@ std::vector<int64_t> addresses_of(const Strided& view) {
   axes.push_back({.size = static_cast<int64_t>(view.item_size), .stride = 1});
   for (const Strided::Axis& axis : axes) {
     for (const int64_t start : std::exchange(all, {})) {
-      for (int64_t index = 0; index < axis.size; ++index) all.push_back(start + (index * axis.stride));
+      for (int64_t index = 0; index < axis.size; ++index)
+        all.push_back(start + (index * axis.stride));
     }
   }
   return all;
@@ -29,8 +30,9 @@ Strided random_view(std::mt19937_64& random) {
   uint64_t covered = view.item_size;
   for (uint64_t axes = random() % 4; axes > 0; --axes) {
     const uint64_t size = random() % 30 == 0 ? 0 : 1 + (random() % 4);
-    const std::array<uint64_t, 6> strides{0, unit * (random() % 9), covered, covered,
-                                          covered + unit, covered + (unit * (random() % 9))};
+    const std::array<uint64_t, 6> strides{
+        0,       unit * (random() % 9), covered,
+        covered, covered + unit,        covered + (unit * (random() % 9))};
     const uint64_t stride = strides[random() % strides.size()];
     view.axes.insert(view.axes.begin(),
                      {.size = static_cast<int64_t>(size), .stride = static_cast<int64_t>(stride)});
@@ -95,7 +97,8 @@ TEST(compacted_view_sees_the_same_elements_in_a_copy_with_no_gaps) {
   CHECK(compared > 1000);
 }
 
-// overlap() may also say yes to a single view whose axes interleave, which costs only a larger copy.
+// overlap() may also say yes to a single view whose axes interleave, which costs only a larger
+// copy.
 TEST(views_overlap_when_they_share_a_byte) {
   std::mt19937_64 random(3);
   std::array<int, 2> answers{};

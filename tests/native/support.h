@@ -1,7 +1,9 @@
 // What the native tests share: a registry, checks, and block contents computed from a seed.
 #pragma once
 
+#include <poll.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -34,19 +36,18 @@ inline std::map<std::string, void (*)()>& tests() {
 
 #define CHECK(claim) check(claim, #claim, __FILE__, __LINE__)
 
-// The process group that a failed check ends, since its processes may be waiting for each other.
-inline pid_t test_group = 0;
-
-inline void start_test_group() {
-  setpgid(0, 0);  // fails only in the leader of a session, which leads its group already
-  test_group = getpid();
-}
+inline const pid_t first_process = getpid();
 
 inline void check(bool holds, const char* claim, const char* file, int line) {
   if (holds) return;
   std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, claim);
-  if (test_group != 0) killpg(test_group, SIGKILL);
   std::_Exit(1);
+}
+
+[[noreturn]] inline void skip(const char* reason) {
+  std::printf("skipped: %s\n", reason);
+  std::fflush(stdout);
+  std::_Exit(0);
 }
 
 // What `action` throws as an `Error`, or nothing.
@@ -167,10 +168,14 @@ T& shared_with_children() {
       mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
 }
 
+// A child of the first process dies with it, so that a failure leaves none waiting.
 inline pid_t in_child(const std::function<void()>& action) {
+  const bool is_first = getpid() == first_process;
   const pid_t pid = fork();
   CHECK(pid >= 0);
   if (pid > 0) return pid;
+  if (is_first) prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (is_first && getppid() != first_process) std::_Exit(1);
   action();
   std::_Exit(0);
 }
@@ -186,6 +191,8 @@ class Signal {
   Signal() { CHECK(pipe(ends_.data()) == 0); }
   void give() { CHECK(write(ends_[1], "", 1) == 1); }
   void await() {
+    pollfd request{.fd = ends_[0], .events = POLLIN, .revents = 0};
+    CHECK(poll(&request, 1, 20'000) == 1);  // not for ever, in case the other process has failed
     char byte = 0;
     CHECK(read(ends_[0], &byte, 1) == 1);
   }

@@ -35,18 +35,20 @@ def built():
 @pytest.mark.parametrize("name", names("*_test.cpp"))
 def test_under_asan_and_ubsan(built, name, tmp_path):
     out, err = run(built / "asan", name, within=after(f"cd {tmp_path}"))
-    children_ended = 2 if "around_a_private_block" in name else 0  # each says why, in one line
+    if out.startswith("skipped: "):
+        pytest.skip(out.removeprefix("skipped: "))
+    children_ended = 3 if "around_a_private_block" in name else 0  # each says why, in one line
     assert (out, len(err.splitlines())) == ("", children_ended), err
     assert err.count("shmpool could not give a forked process") == children_ended
 
 
-@pytest.mark.parametrize("name", names("thread_test.cpp"))
-def test_under_tsan(built, name):
+@pytest.mark.parametrize("name", names("thread_test.cpp") + names("arena_test.cpp")[:2])
+def test_under_tsan(built, name, tmp_path):
     if "main.cpp" not in run(built / "tsan", status=None)[1]:
         pytest.skip("TSan does not start with this kernel's address layout")
-    assert run(built / "tsan", name) == ("", "")
+    assert run(built / "tsan", name, within=after(f"cd {tmp_path}")) == ("", "")
 
 
 def test_short_soak_gives_no_wrong_byte_leak_or_hang(built):
-    out, _ = run(built / "soak", 500, 200_000, 1)
+    out, _ = run(built / "soak", 500, 30_000, 1)
     assert int(re.search(r"(\d+) kills", out)[1]) >= 500

@@ -1,0 +1,303 @@
+"""The native tests can fail: each rule is broken in a copy of the sources, and one must notice."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from support import ROOT, after, run
+
+pytestmark = pytest.mark.timeout(900)
+
+ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+SOAK = ("soak", 500, 30_000, 1)
+MODEL = "pool_counts_and_contents_follow_the_model"
+
+
+class Mutant(NamedTuple):
+    file: str
+    rule: str
+    broken: str
+    test: str | tuple  # the name of a test, or a program and its arguments
+    complaint: str  # a regular expression for what the test must then print
+
+    @property
+    def command(self):
+        return ("asan", self.test) if isinstance(self.test, str) else self.test
+
+
+def failed(claim):
+    return "failed: " + re.escape(claim)
+
+
+MUTANTS = {
+    "an unread message holds nothing": Mutant(
+        "ledger/ledger.cpp",
+        "if (record(id).claims > 0) among &= ~bit(id);",
+        "(void)id;",
+        "unread_message_comes_back_when_its_sender_dies",
+        failed("pool->stats().used_bytes == kMiB"),
+    ),
+    "a receiver holds nothing": Mutant(
+        "ledger/ledger.cpp",
+        "hold(slot, claim(id).block);",
+        "(void)slot;",
+        SOAK,
+        r"failed: .*intact\(\)|shmpool invariant broken",
+    ),
+    "one message's end frees a block that others hold": Mutant(
+        "ledger/ledger.cpp",
+        "--record(claim(id).block).claims;",
+        "record(claim(id).block).claims = 0;",
+        "block_stays_until_its_last_message_and_its_last_copy_are_gone",
+        failed("pool->stats().live_blocks == 1"),
+    ),
+    "a handle's serial is not checked": Mutant(
+        "ledger/ledger.cpp",
+        "if (claim(id).serial != handle.serial) throw StaleHandle();",
+        "",
+        "old_handle_does_not_open_a_later_message_in_the_same_block",
+        failed("is_stale(*receiver, old)"),
+    ),
+    "a handle's pool is not checked": Mutant(
+        "ledger/ledger.cpp",
+        "if (handle.pool_id != state_.pool_id) throw StaleHandle();",
+        "",
+        "handle_opens_nothing_in_another_pool_with_the_same_history",
+        failed("is_stale(*other, ones)"),
+    ),
+    "a channel's serial is not checked": Mutant(
+        "ledger/ledger.cpp",
+        "channel(owner.id) == owner;",
+        "true;",
+        "message_does_not_pass_to_a_later_channel_with_the_same_id",
+        failed("is_stale(*pool, handle)"),
+    ),
+    "recovery forgets the messages": Mutant(
+        "ledger/ledger.cpp",
+        "for_each_bit(word, claimed(word), [&](ClaimId id) { ++record(claim(id).block).claims; });",
+        "",
+        SOAK,
+        "invariant broken: a block knows how many messages hold it",
+    ),
+    "a large block shares a page": Mutant(
+        "heap/heap.cpp",
+        "start > gap.offset) {",
+        "start < gap.offset) {",
+        "heap_places_and_merges_blocks_as_the_model_does",
+        failed("heap.range(index).offset == *expected"),
+    ),
+    "the first copy to go ends the hold": Mutant(
+        "pool/local_holds.cpp",
+        "return --counts_[id] == 0;",
+        "return counts_[id]-- > 0;",
+        "block_stays_until_its_last_message_and_its_last_copy_are_gone",
+        failed("copy->intact()"),
+    ),
+    "a fork shares private pages": Mutant(
+        "pool/local_holds.cpp",
+        "remap(pages.range, os::Sharing::kCopyOnWrite)",
+        "true",
+        "no_write_to_a_private_block_crosses_a_fork",
+        failed("succeeded(in_child(wipe)) && filled->intact()"),
+    ),
+    "pages stay private when their block is reused": Mutant(
+        "pool/local_holds.cpp",
+        "remap(node.mapped().range, os::Sharing::kShared)",
+        "true",
+        "no_write_to_a_private_block_crosses_a_fork",
+        failed("arrives_intact(*pool, kMiB)"),
+    ),
+    "pages that a fork has parted count as shared": Mutant(
+        "pool/local_holds.cpp",
+        " || found->second.copy_on_write) return false;",
+        ") return false;",
+        SOAK,
+        failed("filled->block.make_shared() == !forks"),
+    ),
+    "a message belongs to its sender and not its channel": Mutant(
+        "pool/messages.cpp",
+        "owner.value_or(ledger_.process(sender))",
+        "ledger_.process(sender)",
+        "message_on_a_channel_outlives_its_sender_until_the_last_holder_of_the_channel_dies",
+        failed("pool->stats().used_bytes == 200"),
+    ),
+    "a channel in a dropped message keeps its own messages": Mutant(
+        "pool/messages.cpp",
+        "while (ledger_.drop_messages(is_gone))",
+        "if (ledger_.drop_messages(is_gone))",
+        "dropping_a_channel_ends_the_channels_that_only_its_messages_hold",
+        failed("pool->stats().used_bytes == 0"),
+    ),
+    "an owner in another pool is always gone": Mutant(
+        "pool/messages.cpp",
+        " && !other->ledger_.lives(owner)",
+        "",
+        SOAK,
+        r"failed: message.dies_with_sender|shmpool::StaleHandle",
+    ),
+    "an owner in another pool is never gone": Mutant(
+        "pool/messages.cpp",
+        "header().has_foreign_owners = true;",
+        "header().has_foreign_owners = false;",
+        MODEL,
+        failed("is_stale(*members_[message.pool][1], message.handle)"),
+    ),
+    "a fork copies no hold": Mutant(
+        "pool/membership.cpp",
+        "ledger_.copy_holds(slot_.owner.id, child_slot_.owner.id);",
+        "",
+        "forked_child_keeps_a_block_that_the_parent_drops",
+        failed("filled->intact()"),
+    ),
+    "a parent lets go of what a child with no slot has inherited": Mutant(
+        "pool/membership.cpp",
+        "holds_.keep_all();",
+        "",
+        "child_past_the_process_limit_keeps_its_blocks_and_is_told_why",
+        failed("filled->intact()"),
+    ),
+    "a child that gets its slot late does not enter its holds": Mutant(
+        "pool/membership.cpp",
+        "for (const BlockId id : holds_.all()) ledger_.hold(taken.owner.id, id);",
+        "",
+        "fork_goes_on_and_keeps_the_holds_while_another_process_is_stopped_in_the_lock",
+        failed("filled->intact()"),
+    ),
+    "a slot ends with its descriptor": Mutant(
+        "pool/membership.cpp",
+        "taken.lock.lock_byte(slot);",
+        "taken.lock.lock_byte(slot), taken.anchor.reset();",
+        "child_that_reuses_the_numbers_of_closed_descriptors_keeps_its_files_and_its_holds",
+        failed("pool->stats().live_blocks == 2"),
+    ),
+    "a reserved slot outlives its descriptor": Mutant(
+        "pool/membership.cpp",
+        "taken.anchor.reset();",
+        "",
+        "reserved_slot_and_its_messages_live_by_its_descriptor",
+        failed("!pool->process_lives(owner)"),
+    ),
+    "a process that lost its slot still releases through it": Mutant(
+        "pool/block.cpp",
+        " || !pool_->has_slot()",
+        "",
+        "process_that_lost_its_file_lock_and_its_children_keep_off_anothers_hold",
+        failed("heirs.intact()"),
+    ),
+    "a descriptor is closed unchecked": Mutant(
+        "os/os.cpp",
+        "if (fd_ >= 0 && intact()) close(fd_);",
+        "if (fd_ >= 0) close(fd_);",
+        "child_that_reuses_the_numbers_of_closed_descriptors_keeps_its_files_and_its_holds",
+        failed("pread(fd, "),
+    ),
+    "a descriptor stays below 3": Mutant(
+        "os/os.cpp",
+        "if (fd <= STDERR_FILENO) return duplicate(fd);",
+        "",
+        "pool_takes_no_standard_descriptor_when_those_are_closed",
+        failed("closed_here && closed_in_child"),
+    ),
+    "another release's pool is attached": Mutant(
+        "pool/segment.cpp",
+        "layout.version != kVersion",
+        "false",
+        "file_that_is_not_a_pool_of_this_release_is_refused",
+        failed('why_foreign(fd).starts_with("the pool has layout version'),
+    ),
+    "a block for later takes the spare room": Mutant(
+        "pool/pool.cpp",
+        "take(size, less(most, spare), slow)",
+        "take(size, most, slow)",
+        MODEL,
+        failed("block ? leaves_room"),
+    ),
+    "memory goes back before it has been idle": Mutant(
+        "pool/backing.cpp",
+        "slabs[run.offset / kSlab].last_used > since",
+        "since == 1",
+        "idle_memory_goes_back_early_only_when_memory_is_short",
+        failed("pool->stats().reserved_bytes == 8 * kMiB"),
+    ),
+    "a trim takes a page that a live block touches": Mutant(
+        "pool/backing.cpp",
+        "round_up(gap.offset, page);",
+        "gap.offset / page * page;",
+        MODEL,
+        r"failed: .*(intact\(\)|reserved_bytes == \(tends)",
+    ),
+    "a huge page that could not be split is forgotten": Mutant(
+        "pool/backing.cpp",
+        "punch_holes({.offset = slab, .size = kSlab});",
+        "continue;",
+        "huge_page_that_could_not_be_split_goes_back_later",
+        failed("bytes_in_memory(*pool) == before - kSlab"),
+    ),
+    "views are compared by whole items": Mutant(
+        "views/strided.cpp",
+        "std::gcd(std::gcd(unit, view.item_size), view.offset - span.offset)",
+        "std::gcd(unit, view.item_size)",
+        "views_overlap_when_they_share_a_byte",
+        failed("overlap(views, span) =="),
+    ),
+    "a death inside the table lock is not repaired": Mutant(
+        "pool/locks.h",
+        "if (owner_died) header.needs_rebuild = true;",
+        "(void)owner_died;",
+        "pool_is_repaired_after_a_death_inside_either_lock",
+        failed("pool->stats().used_bytes == 200"),
+    ),
+    "a death inside the growth lock is not repaired": Mutant(
+        "pool/locks.h",
+        "if (owner_died) pool.backing_.recover();",
+        "(void)owner_died;",
+        "pool_is_repaired_after_a_death_inside_either_lock",
+        failed("pool->stats().reserved_bytes == kMiB"),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    """A copy of the sources, built file by file so that a mutant recompiles only its own."""
+    tree = tmp_path_factory.mktemp("mutants")
+    shutil.copytree(ROOT / "csrc", tree / "csrc")
+    options = [f"-DSHMPOOL_CSRC={tree / 'csrc'}", "-DCMAKE_UNITY_BUILD=OFF"]
+    run("cmake", "-S", ROOT / "tests/native", "-B", tree, *options, env=ENV)
+    return tree
+
+
+def build_and_run(tree, command, *, passes):
+    target, *arguments = command
+    run("cmake", "--build", tree, "--target", target, env=ENV, timeout=800)
+    # The shell reports how the program ended, whether by a status or by a signal.
+    report = ["bash", "-c", '"$@"; echo "status $?"', "-"]
+    out, err = run(*report, tree / target, *arguments, within=after(f"cd {tree}"))
+    if out.startswith("skipped: "):
+        pytest.skip(out.splitlines()[0])
+    assert out.endswith("status 0\n") == passes, out + err
+    return err
+
+
+@pytest.mark.parametrize("command", sorted({m.command for m in MUTANTS.values()}), ids=str)
+def test_control_passes_with_no_rule_broken(tree, command):
+    assert build_and_run(tree, command, passes=True) == ""
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_broken_rule_is_caught(tree, name):
+    mutant = MUTANTS[name]
+    source = tree / "csrc" / mutant.file
+    text = source.read_text()
+    assert text.count(mutant.rule) == 1
+    source.write_text(text.replace(mutant.rule, mutant.broken))
+    try:
+        err = build_and_run(tree, mutant.command, passes=False)
+    finally:
+        source.write_text(text)
+    assert re.search(mutant.complaint, err), err

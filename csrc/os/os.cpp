@@ -120,7 +120,7 @@ File File::of_process(int pid, int fd, bool writable) {
   must("examine " + path, [&] { return fstat(found.fd_, &status); });
   if (!S_ISREG(status.st_mode)) throw ForeignFile(path + " is not a pool");
   const std::string own = "/proc/self/fd/" + std::to_string(found.fd_);
-  const int flags = (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK;
+  const int flags = writable ? O_RDWR | O_CLOEXEC | O_NONBLOCK : O_RDONLY | O_CLOEXEC | O_NONBLOCK;
   return adopt(must("open " + path, [&] { return open(own.c_str(), flags); }));
 }
 

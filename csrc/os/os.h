@@ -24,7 +24,7 @@ inline constexpr uint64_t kHugePage = 2 << 20;
 class File {
  public:
   File() = default;
-  File(File&& other) noexcept : fd_(other.release()), identity_(other.identity_) {}
+  File(File&& other) noexcept : fd_(other.release()), identity_(std::move(other.identity_)) {}
   File& operator=(File other) noexcept {
     std::swap(fd_, other.fd_);
     std::swap(identity_, other.identity_);

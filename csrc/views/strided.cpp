@@ -14,7 +14,10 @@ using Axes = std::span<const Strided::Axis>;
 // distance between them.
 template <typename Visit>
 void for_each_row(Axes axes, int64_t at, Visit& visit) {
-  if (axes.size() <= 1) return visit(at, axes.empty() ? Strided::Axis{1, 0} : axes[0]);
+  if (axes.size() <= 1) {
+    visit(at, axes.empty() ? Strided::Axis{.size = 1, .stride = 0} : axes[0]);
+    return;
+  }
   for (int64_t index = 0; index < axes[0].size; ++index)
     for_each_row(axes.subspan(1), at + (index * axes[0].stride), visit);
 }

@@ -122,7 +122,10 @@ class Actor {
   void receive_one() {
     Message message{};
     CHECK(read(stage_.sockets[1], &message, sizeof message) == sizeof message);
-    if (message.channel.count == 0) return open(message);
+    if (message.channel.count == 0) {
+      open(message);
+      return;
+    }
     const Inside inside(kInChannel);
     const Block channel = receive(pool(kSharing), message.channel);
     ++stage_.counts.channels;
@@ -196,7 +199,10 @@ class Actor {
     const bool discards = one_in(2);
     if (discards) pool(kSharing).discard_messages(owner_of(outer));
     pool(kSharing).reap();
-    if (discards) return CHECK(is_stale(pool(kSharing), block));
+    if (discards) {
+      CHECK(is_stale(pool(kSharing), block));
+      return;
+    }
     inner.emplace(receive(pool(kSharing), channel));
     keep(receive(pool(kSharing), block), filled.seed);
   }
@@ -257,8 +263,10 @@ class Actor {
     const uint64_t size = random_size(random_, 19);
     const Inside inside(kInWaiting);
     for (uint64_t most_used = kMiB / 16;; most_used = std::min(4 * most_used, kMaxSize)) {
-      if (const auto block = pool(kBatches).allocate_ahead(size, kMaxSize - most_used))
-        return held_.emplace_back(*block, 0).fill(random_());
+      if (const auto block = pool(kBatches).allocate_ahead(size, kMaxSize - most_used)) {
+        held_.emplace_back(*block, 0).fill(random_());
+        return;
+      }
       ++stage_.counts.waits;
       while (!held_.empty()) drop_oldest();
       usleep(100);

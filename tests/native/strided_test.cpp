@@ -106,7 +106,7 @@ TEST(views_overlap_when_they_share_a_byte) {
     std::vector<Strided> views;
     std::vector<int64_t> all;
     bool interleaved = false;
-    for (uint64_t count = 1 + (random() % 3); views.size() < count;) {
+    for (const uint64_t count = 1 + (random() % 3); views.size() < count;) {
       const Strided view = random_view(random).in_memory_order();
       const auto addresses = addresses_of(view);
       if (addresses.empty()) continue;

@@ -14,7 +14,10 @@ using Axes = std::span<const Strided::Axis>;
 // distance between them.
 template <typename Visit>
 void for_each_row(Axes axes, int64_t at, Visit& visit) {
-  if (axes.size() <= 1) return visit(at, axes.empty() ? Strided::Axis{1, 0} : axes[0]);
+  if (axes.size() <= 1) {
+    visit(at, axes.empty() ? Strided::Axis{.size = 1, .stride = 0} : axes[0]);
+    return;
+  }
   for (int64_t index = 0; index < axes[0].size; ++index)
     for_each_row(axes.subspan(1), at + (index * axes[0].stride), visit);
 }
@@ -63,7 +66,8 @@ Range Strided::span() const {
 
 Strided Strided::in_memory_order() const {
   Strided ordered = *this;
-  std::erase_if(ordered.axes, [](Axis axis) { return axis.stride == 0 || axis.size == 1; });
+  std::erase_if(ordered.axes,
+                [](Axis axis) { return axis.size == 1 || (axis.stride == 0 && axis.size > 0); });
   std::ranges::sort(ordered.axes, std::greater(), &Axis::stride);
   return ordered;
 }
@@ -81,6 +85,7 @@ Strided Strided::compacted() const {
 }
 
 void Strided::gather(const std::byte* base, std::byte* into) const {
+  if (nbytes() == 0) return;
   Axes outer = axes;
   const uint64_t run = take_run(outer, item_size);
   auto* copy = copy_row<0>;
@@ -94,9 +99,13 @@ void Strided::gather(const std::byte* base, std::byte* into) const {
 
 bool overlap(std::span<const Strided> views, Range span) {
   if (!std::ranges::all_of(views, plainly_apart)) return true;
-  if (views.size() == 1) return false;
+  if (views.size() <= 1) return false;
+  // The offset and the strides of a numpy array need not be multiples of its item size.
   uint64_t unit = 0;
-  for (const Strided& view : views) unit = std::gcd(unit, view.item_size);
+  for (const Strided& view : views) {
+    unit = std::gcd(std::gcd(unit, view.item_size), view.offset - span.offset);
+    for (const Strided::Axis& axis : view.axes) unit = std::gcd(unit, axis.stride);
+  }
   std::vector<uint64_t> seen((span.size / unit / 64) + 1);
   uint64_t twice = 0;
   for (const Strided& view : views) {

@@ -1,4 +1,4 @@
-// Runs the one test that is named on the command line.
+// Runs the one test that is named on the command line, in the current directory.
 #include "support.h"
 
 int main(int count, char** arguments) {

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import records
 from suites import PAIR, STOCK
 
 Group = dict[str, list[dict[str, float]]]  # the runs of each source
@@ -40,6 +41,8 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["### Memory with 16 workers", costs(grouped(results["rss"]), PAIR, figures)]
     if "holds" in results:
         parts += ["### Many kept tensors", holds(results["holds"])]
+    if "records" in results:
+        parts += ["### SharedList", records.table(results["records"]).strip()]
     return "\n\n".join(parts) + "\n"
 
 

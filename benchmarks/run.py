@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import chart
 import holds
+import records
 import report
 from interpreters import interpreter, remedies
 from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
@@ -44,6 +45,14 @@ def many_kept() -> list[dict[str, float]]:
         return [run(functools.partial(holds.measure, n)) for n in tqdm(holds.COUNTS, desc="holds")]
 
 
+def shared_records() -> Any:
+    with interpreter({}) as run:
+        return run(records.measure)
+
+
+OTHERS = {"holds": many_kept, "records": shared_records}
+
+
 def machine() -> dict[str, Any]:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
@@ -60,8 +69,8 @@ def parse_arguments() -> argparse.Namespace:
     cases = [case for suite in SUITES.values() for case in suite(0)]
     parser = argparse.ArgumentParser(description=__doc__)
     for option, names, note in [
-        ("--suites", [*SUITES, "holds"], ""),
-        ("--workloads", [case.workload for case in cases] + ["holds"], ""),
+        ("--suites", [*SUITES, *OTHERS], ""),
+        ("--workloads", [case.workload for case in cases] + list(OTHERS), ""),
         ("--sources", [case.source for case in cases], f". {STOCK}, the baseline, always runs"),
     ]:
         choices = list(dict.fromkeys(names))
@@ -83,9 +92,9 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": machine()}
     for suite in arguments.suites:
-        if suite == "holds":
+        if suite in OTHERS:
             if suite in arguments.workloads:
-                results[suite] = many_kept()
+                results[suite] = OTHERS[suite]()
         elif cases := [
             case
             for case in SUITES[suite](arguments.seconds)

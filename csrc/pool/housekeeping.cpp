@@ -49,9 +49,7 @@ void detach_if_deserted(const std::shared_ptr<Pool>& pool) {
 }
 
 // A lock may be busy, or descriptors short. The next round tries again.
-void attempt(const std::function<void()>& job) try {
-  job();
-} catch (const std::exception&) {
+void attempt(const std::function<void()>& job) try { job(); } catch (const std::exception&) {
   return;
 }
 

@@ -166,7 +166,11 @@ void Pool::shrink(uint64_t target, bool all_or_nothing, uint64_t idle_since) {
 
 void Pool::resize(Sizes sizes) {
   const GrowthLock lock(*this);
-  if (sizes.is_default) sizes.size = std::min(sizes.size, segment_.layout().payload_size);
+  if (sizes.is_default) {
+    const uint64_t half_of_headroom = headroom_.spare(sizes.size) / 2 / kSlab * kSlab;
+    sizes.size = std::min(
+        {sizes.size, segment_.layout().payload_size, backing_.reserved() + half_of_headroom});
+  }
   const uint64_t max_size = sizes.max_size.value_or(os::kUnlimited);
   if (const uint64_t lacking = less(in_pages(sizes.size), backing_.reserved()); lacking > 0) {
     headroom_.require(lacking, lacking);

@@ -24,7 +24,7 @@ namespace shmpool {
 struct Sizes {
   uint64_t size;
   std::optional<uint64_t> max_size;
-  bool is_default = false;  // then `size` shrinks to fit under ulimit -f and ulimit -v
+  bool is_default = false;  // then `size` shrinks to fit the ulimits and the headroom
 };
 
 struct PoolOptions {

@@ -31,7 +31,7 @@ class WorkerRole:
 
     def spare(self, size: int = 0) -> int:
         """What a prefetched batch leaves free: room for the trainer's batch, and for its next."""
-        return 2 * max(self.largest_batch, size)
+        return min(2 * max(self.largest_batch, size), 1 << 62)
 
 
 class Runtime:

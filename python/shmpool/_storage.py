@@ -35,10 +35,17 @@ def view_of(
 
 
 def for_a_batch(size: int) -> Storage:
-    """In a worker. It never waits or fails, or workers could deadlock on half-built batches."""
+    """In a worker. It never waits for the pool, or workers could deadlock on half-built batches."""
     worker = runtime.worker
-    block = worker.pool.allocate_ahead(size, worker.spare(size)) if worker and size else None
-    return Storage(size, device=_CPU) if block is None else _core.storage_for_one_batch(block)
+    if worker is None or size == 0:
+        return Storage(size, device=_CPU)
+    if (block := worker.pool.allocate_ahead(size, worker.spare(size))) is not None:
+        return _core.storage_for_one_batch(block)
+    try:
+        runtime.headroom().require(size, 0)  # with no margin, as private memory is on stock
+    except _core.Shortage as shortage:
+        raise runtime.no_room(shortage, "allocate {} for a batch", size) from None
+    return Storage(size, device=_CPU)
 
 
 def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:

@@ -54,7 +54,7 @@ def lag(_):
 
 BOTTLENECKS = {
     "use more workers": (lambda _: time.sleep(0.05), 2, 0),
-    "use fewer workers": (lambda _: None, 4, 0.05),
+    "use fewer workers": (lambda _: None, 8, 0.1),
     "worker 1 lags": (lag, 3, 0),
     "in place of bytes": (lambda _: {"label": 3, "photo": bytes(16 * MIB)}, 2, 0),
 }

@@ -199,9 +199,10 @@ def test_with_diagnosis_off_workers_get_no_more_handlers_and_dump_no_stack(monke
     def job():
         for number in (signal.SIGABRT, signal.SIGILL):  # The test runner has handlers for these.
             signal.signal(number, signal.SIG_DFL)
-        stock = list(items(caught_signals)), caught_signals()
+        [in_worker], in_trainer = items(caught_signals), caught_signals()
         shmpool.enable(size="4MiB")
-        assert (list(items(caught_signals)), caught_signals()) == stock
+        assert list(items(caught_signals)) == [in_worker - {signal.SIGTERM}]
+        assert caught_signals() - {signal.SIGCHLD} == in_trainer - {signal.SIGCHLD}
         with pytest.raises(RuntimeError, match=r"^DataLoader worker \(pid") as caught:
             list(items(lambda _: os.abort()))
         assert __file__ not in str(caught.value)

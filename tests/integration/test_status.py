@@ -42,6 +42,7 @@ def train(pipe):
             time.sleep(0.01)
 
     os.setsid()
+    torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
     runtime.batch_pool = runtime.sharing_pool = None
     Path("/proc/self/comm").write_text("evil\x1b[2J\nname")
     shmpool.enable(size="16MiB", max_size="64MiB")

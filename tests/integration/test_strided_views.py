@@ -90,9 +90,7 @@ def check_aliasing(got, expected, case):
     assert same(got, expected), case
     for number, pair in enumerate(zip(got, expected, strict=True)):
         for view in pair:
-            (view[..., 0] if view.dim() > 1 and not view.is_contiguous() else view).fill_(
-                number + 1
-            )
+            (view[..., 0] if view.dim() > 1 else view).fill_(number + 1)
         assert same(got, expected), f"{case}: after a write through view {number}"
     for number, pair in enumerate(zip(got, expected, strict=True)):
         for view in pair:

@@ -53,11 +53,6 @@ void bind_lifetime(PoolClass& pool) {
 void bind_memory(PoolClass& pool) {
   pool.def("allocate",
            [](Pool& self, uint64_t size) { return to_python(self.allocate(size, while_growing)); })
-      .def("allocate_ahead",
-           [](Pool& self, uint64_t size, uint64_t spare) {
-             auto block = self.allocate_ahead(size, spare, while_growing);
-             return block ? to_python(std::move(*block)) : py::none();
-           })
       .def("resize",
            [](Pool& self, const Sizes& sizes) { without_gil([&] { self.resize(sizes); }); })
       .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })

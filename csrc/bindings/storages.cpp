@@ -3,6 +3,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "views/copy.h"
+
 namespace shmpool {
 namespace {
 
@@ -56,7 +58,7 @@ std::optional<Block> copy_of(Pool& pool, py::handle storage) {
   const auto bytes = block->bytes();
   const std::byte* from = torch.address(storage);
   // Not Tensor.copy_, whose OpenMP hangs in a forked child once the parent has used it.
-  while_copying(bytes.size(), [&] { std::memcpy(bytes.data(), from, bytes.size()); });
+  while_copying(bytes.size(), [&] { copy_bytes(bytes.data(), from, bytes.size()); });
   return block;
 }
 
@@ -140,10 +142,12 @@ void bind_storages(py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), std::ssize(bytes));
       });
 
-  module.def("storage_for_one_batch", [](const BlockObject& object) {
-    py::object storage = storage_on(object.block);
-    BlockObject::behind(storage)->for_one_batch = true;
-    return storage;
+  module.def("tensor_for_one_batch", [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
+    const std::optional<Block> block = pool.allocate_ahead(size, spare, while_growing);
+    if (!block) return py::object(py::none());
+    py::object tensor = tensor_on(*block, dtype);
+    BlockObject::at(block->bytes().data())->for_one_batch = true;
+    return tensor;
   });
   module.def("block_of", [](py::handle storage) {
     const BlockObject* object = BlockObject::behind(storage);

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "views/copy.h"
+
 namespace shmpool {
 namespace {
 
@@ -88,6 +90,7 @@ void Strided::gather(const std::byte* base, std::byte* into) const {
   if (nbytes() == 0) return;
   Axes outer = axes;
   const uint64_t run = take_run(outer, item_size);
+  if (outer.empty()) return copy_bytes(into, base + offset, run);
   auto* copy = copy_row<0>;
   if (run == 1) copy = copy_row<1>;
   if (run == 2) copy = copy_row<2>;

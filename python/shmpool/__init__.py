@@ -70,7 +70,7 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
         return torch.empty(*size, **options)
     options["device"] = "meta"
     like = torch.empty(*size, **options)
-    storage = _storage.for_a_batch(like.nbytes)
+    storage = _storage.for_a_batch(like.nbytes).untyped_storage()
     tensor = _storage.view_of(storage, like.dtype, 0, like.shape, like.stride())
     return tensor.requires_grad_(like.requires_grad)
 

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
+from torch.utils.data._utils import collate
+
 from . import _compat, _processes, _storage
 from ._loader import iterators, worker
 from ._queues import pipes, queues, tasks
@@ -47,7 +49,7 @@ PATCHES = (
     Patch(
         _STORAGE + "_new_shared",
         _storage.new_shared,
-        "Makes a new shared storage in a pool, as default collate asks.",
+        "Makes a new shared storage in a pool.",
         _within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
     ),
     Patch(
@@ -147,6 +149,12 @@ PATCHES = (
         "Fails one task if its arguments cannot be received.",
     ),
     Patch(
+        "multiprocessing.pool:Pool._get_sentinels",
+        tasks.without_results,
+        "Keeps the thread that replaces dead processes from spinning while a result is unread.",
+        ("multiprocessing.pool:Pool#_outqueue",),
+    ),
+    Patch(
         "multiprocessing.process:BaseProcess.start",
         _processes.starting,
         "Passes on the strategy and the pools, and gives the worker of a loader or a `Pool` its"
@@ -192,6 +200,12 @@ PATCHES = (
         "Drops the unread batches. Other classes of iterator are patched in the same way.",
     ),
     Patch(
+        "torch.utils.data._utils.collate:collate_tensor_fn",
+        _storage.stacking,
+        "Makes default collate's output in the pool, in fewer steps than through `_new_shared`.",
+        ("torch.utils.data._utils.collate:default_collate_fn_map",),
+    ),
+    Patch(
         "torch.utils.data._utils.signal_handling:_set_worker_pids",
         iterators.hiding_workers,
         "Keeps torch's `SIGCHLD` handler from raising a worker's death outside `next()`.",
@@ -224,5 +238,6 @@ def apply() -> None:
         stock = runtime.originals[patch.name] = found.__func__ if is_wrapped else found
         replacement = functools.wraps(stock)(patch.make(stock))
         setattr(owner, attribute, type(found)(replacement) if is_wrapped else replacement)
-        reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-        reducers.update({kind: replacement for kind, each in reducers.items() if each is stock})
+        # Some functions are also called through a table.
+        for table in (ForkingPickler._extra_reducers, collate.default_collate_fn_map):  # type: ignore[attr-defined]
+            table.update({kind: replacement for kind, each in table.items() if each is stock})

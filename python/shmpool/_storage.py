@@ -34,18 +34,33 @@ def view_of(
     return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, start, shape, strides)
 
 
-def for_a_batch(size: int) -> Storage:
-    """In a worker. It never waits for the pool, or workers could deadlock on half-built batches."""
-    worker = runtime.worker
-    if worker is None or size == 0:
-        return Storage(size, device=_CPU)
-    if (block := worker.pool.allocate_ahead(size, worker.spare(size))) is not None:
-        return _core.storage_for_one_batch(block)
-    try:
-        runtime.headroom().require(size, 0)  # with no margin, as private memory is on stock
-    except _core.Shortage as shortage:
-        raise runtime.no_room(shortage, "allocate {} for a batch", size) from None
-    return Storage(size, device=_CPU)
+def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """A flat tensor of `size` bytes, in a worker.
+
+    It never waits for the pool, or workers could deadlock on half-built batches.
+    """
+    if (worker := runtime.worker) is not None and size > 0:
+        tensor = _core.tensor_for_one_batch(worker.pool, size, worker.spare(size), dtype)
+        if tensor is not None:
+            return tensor
+        try:
+            runtime.headroom().require(size, 0)  # with no margin, as private memory is on stock
+        except _core.Shortage as shortage:
+            raise runtime.no_room(shortage, "allocate {} for a batch", size) from None
+    return torch.empty(size // dtype.itemsize, dtype=dtype, device=_CPU)
+
+
+def stacking(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def collate_tensor_fn(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        """Stock's way to its output tensor takes longer than stacking a small batch does."""
+        first = batch[0]
+        is_plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if runtime.worker is None or not is_plain or first.is_nested or first.is_quantized:
+            return stock(batch, collate_fn_map=collate_fn_map)
+        out = for_a_batch(len(batch) * first.nbytes, first.dtype)
+        return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))
+
+    return collate_tensor_fn
 
 
 def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
@@ -103,7 +118,7 @@ def new_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
     def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
         if size and torch.device(device).type == "cpu":
             if runtime.worker is not None:
-                return for_a_batch(size)
+                return for_a_batch(size).untyped_storage()
             if is_selected():
                 pool = runtime.open_sharing_pool()
                 storage = pool and _shared(_core.new_storage, pool, size)

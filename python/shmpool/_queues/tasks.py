@@ -15,6 +15,7 @@ from torch.multiprocessing import pool as torch_pool
 import _shmpool_boot
 
 from .._errors import OutOfSharedMemoryError
+from .._runtime import runtime
 from .._transport import sharing
 
 _pool: Any = pool
@@ -52,6 +53,15 @@ def pool_task_handler(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(tasks, put_task, *args, **kwargs)
 
     return handle_tasks
+
+
+def without_results(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _get_sentinels(self: Any) -> list[Any]:
+        """That thread is told separately when the last result is in, which is all that it needs."""
+        skipped = self._outqueue._reader if runtime.choice.on else None
+        return [sentinel for sentinel in stock(self) if sentinel is not skipped]
+
+    return _get_sentinels
 
 
 def _failed_task(job: int, part: int, error: Exception) -> object:

@@ -3,7 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := -m pytest --numprocesses auto --maxprocesses 4
+# Many tests mostly wait, so more of them run at once than there are cores.
+PYTEST := -m pytest --numprocesses 4 --dist worksteal
+# The tests start hundreds of interpreters, which should not each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 JOBS := $(shell nproc)
 CPP := $(wildcard csrc/*/*.cpp tests/native/*.cpp)
 
@@ -38,8 +41,21 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h
-	printf '%s\n' $(CPP) | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++20 \
-	  -Icsrc $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+	$(MAKE) --jobs $(JOBS) $(TIDY_UNITS:%=tidy-%)
+
+# Most of clang-tidy's time goes into the headers, so it reads the sources in a few large units.
+# With this name, its analyser looks into the files that a unit includes.
+TIDY_UNITS := bindings core tests soak
+tidy_bindings := $(wildcard csrc/bindings/*.cpp)
+tidy_core := $(filter-out $(tidy_bindings),$(wildcard csrc/*/*.cpp))
+tidy_soak := tests/native/soak.cpp tests/native/fate.cpp
+tidy_tests := $(filter-out $(tidy_soak),$(wildcard tests/native/*.cpp))
+tidy-%: $(VENV)/.extra-lint
+	mkdir -p build/tidy
+	printf '#include "../../%s"  // NOLINT\n' $(tidy_$*) > build/tidy/UnifiedSource-$*.cpp
+	$(BIN)/clang-tidy --quiet --config-file $(dir $(firstword $(filter tests/%,$(tidy_$*)) ./)).clang-tidy \
+	  build/tidy/UnifiedSource-$*.cpp -- -std=c++20 -Icsrc \
+	  $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 
 format: $(VENV)/.extra-lint
 	$(BIN)/ruff format

@@ -49,7 +49,7 @@ def pipelines(seconds: float) -> list[Case]:
 def transport(seconds: float) -> list[Case]:
     # The ring and SPDL are given only dense tensors and arrays.
     plain = (*PAIR, "file_system", "num_workers=0")
-    fewer = {"empty45": PAIR, "bytes": plain, "crops": plain}
+    fewer = {"filled45": PAIR, "empty45": PAIR, "bytes": plain, "crops": plain}
     return [
         case
         for name, workload in TRANSPORT.items()
@@ -58,7 +58,9 @@ def transport(seconds: float) -> list[Case]:
 
 
 def restarts(seconds: float) -> list[Case]:
-    chosen = [each for name, each in TRANSPORT.items() if name not in ("bytes", "crops")]
+    chosen = [
+        each for name, each in TRANSPORT.items() if name not in ("filled45", "bytes", "crops")
+    ]
     return [case for each in chosen for case in timed(each, PAIR, seconds, persistent=False)]
 
 

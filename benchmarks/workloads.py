@@ -71,8 +71,8 @@ def pad(samples: list[Any]) -> torch.Tensor:
     return pad_sequence(samples, batch_first=True)
 
 
-def pad_in_place(samples: list[Any]) -> torch.Tensor:
-    batch = shmpool.empty((len(samples), max(map(len, samples)), 80))
+def pad_in_place(empty: Callable[..., torch.Tensor], samples: list[Any]) -> torch.Tensor:
+    batch = empty((len(samples), max(map(len, samples)), 80))
     for row, sample in zip(batch, samples, strict=True):
         row[: len(sample)] = sample
         row[len(sample) :] = 0
@@ -103,7 +103,13 @@ TRANSPORT = {
         Workload("pad15", "pad_sequence, 15 MB", partial(sequences, 1465), 32, pad),
         Workload("numpy", "np.stack, 19 MB", arrays, 32, np.stack),
         Workload("pad45", "pad_sequence, 45 MB", partial(sequences, 4400), 32, pad),
-        Workload("empty45", "shmpool.empty, 45 MB", partial(sequences, 4400), 32, pad_in_place),
+        *(
+            Workload(name, title, partial(sequences, 4400), 32, partial(pad_in_place, empty))
+            for name, title, empty in [
+                ("filled45", "padding into torch.empty, 45 MB", torch.empty),
+                ("empty45", "padding into shmpool.empty, 45 MB", shmpool.empty),
+            ]
+        ),
         Workload("bytes", "bytes, 16 MB", files, 4, list),
         Workload("crops", "8 views of 32x32x32 in a 67 MB volume", crops, 8, list),
     )

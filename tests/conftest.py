@@ -1,7 +1,10 @@
 import gc
+import os
 
 import pytest
 
+# Idle OpenMP and BLAS threads spin, which slows every other test. Tests about them ask for more.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("support")
 
 import shmpool  # noqa: E402

@@ -142,13 +142,14 @@ void bind_storages(py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), std::ssize(bytes));
       });
 
-  module.def("tensor_for_one_batch", [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
-    const std::optional<Block> block = pool.allocate_ahead(size, spare, while_growing);
-    if (!block) return py::object(py::none());
-    py::object tensor = tensor_on(*block, dtype);
-    BlockObject::at(block->bytes().data())->for_one_batch = true;
-    return tensor;
-  });
+  module.def("tensor_for_one_batch",
+             [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
+               const std::optional<Block> block = pool.allocate_ahead(size, spare, while_growing);
+               if (!block) return py::object(py::none());
+               py::object tensor = tensor_on(*block, dtype);
+               BlockObject::at(block->bytes().data())->for_one_batch = true;
+               return tensor;
+             });
   module.def("block_of", [](py::handle storage) {
     const BlockObject* object = BlockObject::behind(storage);
     return object != nullptr ? to_python(object->block) : py::none();

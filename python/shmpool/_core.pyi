@@ -78,6 +78,7 @@ class PoolStats:
 @final
 class Member:
     activity: int
+    batch: int
     answer: int
     def note(self, activity: int, batch: int, /) -> int: ...
 

@@ -1,6 +1,5 @@
 """What happens as a process starts: it learns the strategy, and gets the pools that it needs."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from multiprocessing import forkserver
@@ -91,7 +90,7 @@ def _plain_choice() -> dict[str, Any]:
     settings = None
     with _errors.ignoring(ValueError):  # the child's first loader will report it
         settings = runtime.settings()._asdict()
-    choice = dataclasses.asdict(runtime.choice) | {"settings": settings}
+    choice = vars(runtime.choice) | {"settings": settings}
     return {"strategy": torch.multiprocessing._sharing_strategy, "choice": choice}
 
 

@@ -17,7 +17,8 @@ import pytest
 import shmpool
 from machines import GIB
 from shmpool._diagnostics import deaths
-from support import MIB, Numbered, call, check, check_epoch, items, loader, small_shm
+from shmpool._runtime import runtime
+from support import MIB, Numbered, call, check, check_epoch, items, loader, small_shm, wait_until
 
 TORCHS_WORDS = r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)"
 
@@ -134,11 +135,18 @@ def spin():
 
 @pytest.mark.parametrize(
     ("stall", "activity"),
-    [(spin, "It is using CPU"), (lambda: time.sleep(3), "It is not using CPU: it is asleep")],
+    [(spin, "It is using CPU"), (lambda: time.sleep(600), "It is not using CPU: it is asleep")],
 )
 def test_time_out_names_the_worker_its_batch_and_what_it_is_doing(stall, activity):
-    words = "DataLoader timed out after 1 seconds"
-    message = failure_of(lambda index: index == 3 and stall(), words, num_workers=2, timeout=1)
+    shmpool.enable(size="4MiB")
+    batches = iter(items(lambda index: index == 3 and stall(), 4, num_workers=2))
+    assert [next(batches) for _ in range(3)] == [False] * 3
+    wait_until(lambda: runtime.batch_pool.member(batches._workers[1].pid).batch == 3)
+    batches._timeout = 0.2  # only now, so that a slow start cannot be what times out
+    with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 0\.2 seconds") as caught:
+        next(batches)
+    message = str(caught.value)
+    batches._workers[1].kill()
     pid = re.search(r"worker 1 \(pid (\d+)\) owes batch 3\. ", message)[1]
     assert activity in message and "0 B in use of 4 MiB" in message
     assert message.endswith(f"py-spy dump --pid {pid}")

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shmpool
-from support import Numbered, call, check, check_epoch, churn, items, loader, pattern
+from support import Numbered, call, check, check_epoch, churn, items, loader, pattern, wait_until
 
 pytestmark = pytest.mark.usefixtures("pool")
 FORK = multiprocessing.get_context("fork")
@@ -141,6 +141,31 @@ def test_batch_kept_only_by_a_later_loaders_workers_survives_reuse(method):
     dataset.tensors = torch.empty(16), torch.empty(16)
     churn(32768)
     check_epoch(later, 16)
+
+
+def test_share_memory_leaves_a_batch_where_it_is():
+    batch = received()
+    address = batch.data_ptr()
+    assert batch.share_memory_().data_ptr() == address
+
+
+def test_unread_message_survives_its_sender_and_reuse():
+    kept, (reader, writer) = [received()], FORK.Pipe(duplex=False)
+    sender = FORK.Process(target=lambda: writer.send(kept[0]))
+    sender.start()
+    sender.join()
+    kept.clear()
+    churn()
+    assert torch.equal(reader.recv(), pattern(7, 8192))
+
+
+def test_unread_batch_survives_its_worker_and_reuse():
+    batches = iter(items(lambda _: pattern(7, 8192)))
+    wait_until(lambda: batches._data_queue.has_records())
+    batches._workers[0].kill()
+    batches._workers[0].join()
+    churn()
+    assert torch.equal(next(batches), pattern(7, 8192))
 
 
 def test_handle_read_twice_is_an_error_even_when_its_block_is_in_flight_again():

@@ -39,6 +39,7 @@ class Pressure:
     def __init__(self, watch: Watch) -> None:
         self._limit = _Periodic(_LimitCheck(watch), 0.1, 2)
         self._growth = _Periodic(_GrowthCheck(watch), 0.5, 60)
+        self._growth.due = time.monotonic() + 0.5  # a short epoch pays nothing
 
     def check(self, now: float, is_warm: bool) -> None:
         """Call freely. A loader is warm once every worker has had time to fill its buffers."""

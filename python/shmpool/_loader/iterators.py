@@ -24,6 +24,15 @@ from .link import Iterators, Link
 _SECONDS_TO_END = 2.0
 
 
+class _Parameters(dict[Callable[..., Any], list[str]]):
+    """Of each worker function. Their order differs between releases."""
+
+    def __missing__(self, loop: Callable[..., Any]) -> list[str]:
+        found = inspect.signature(loop).parameters.values()
+        names = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return self.setdefault(loop, names)
+
+
 def noting_iterator(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, loader, *args, **kwargs)
@@ -101,16 +110,17 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     loop: Any = getattr(process, "_target", None)
     if getattr(loop, "__name__", None) != "_worker_loop":
         return None
-    signature = inspect.signature(loop)
-    link = None
-    if all(name in signature.parameters for name in worker.ARGUMENTS):
-        arguments = dict(signature.bind(*process._args, **process._kwargs).arguments)
-        iterators = runtime.part(Iterators)
-        for iterator in iterators.alive():
-            if getattr(iterator, "_worker_result_queue", None) is arguments["data_queue"]:
-                if not iterators[iterator]:
-                    return None
-                link = Link.of(iterator) or _link(iterator, arguments)
+    arguments = dict(zip(runtime.part(_Parameters)[loop], process._args, strict=False))
+    is_all_named = len(arguments) == len(process._args)
+    arguments.update(process._kwargs)
+    if not is_all_named or any(name not in arguments for name in worker.ARGUMENTS):
+        return None
+    link, iterators = None, runtime.part(Iterators)
+    for iterator in iterators.alive():
+        if getattr(iterator, "_worker_result_queue", None) is arguments["data_queue"]:
+            link = Link.of(iterator) or (
+                _link(iterator, arguments) if iterators[iterator] else None
+            )
     if link is None:
         return None
     worker_id = arguments["worker_id"]

@@ -1,6 +1,5 @@
 """A loader's worker: torch's own loop, run with stand-ins for its queues and its callbacks."""
 
-import inspect
 import queue
 import signal
 import time
@@ -35,9 +34,7 @@ class EarlyStart:
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
     """The target of the worker's process. `arguments` are the loop's, by name."""
     worker = _Worker(route, arguments)
-    call = inspect.signature(loop).bind_partial()
-    call.arguments.update(
-        arguments,
+    arguments.update(
         collate_fn=worker.collate,
         data_queue=worker.outbox,
         done_event=route.done,
@@ -45,7 +42,7 @@ def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> N
         init_fn=worker.start,
     )
     try:
-        loop(*call.args, **call.kwargs)
+        loop(**arguments)
     except KeyboardInterrupt:
         worker.is_interrupted = True
     if worker.is_interrupted and not route.done.is_set():

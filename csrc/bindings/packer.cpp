@@ -190,7 +190,7 @@ bool Packer::plan_in_place(const Group& group, const std::optional<Block>& block
 
 void Packer::plan_array(const Group& group) {
   const auto array = py::reinterpret_borrow<py::array>(group[0]->keeper);
-  const bool dense = (array.flags() & py::array::c_style) != 0;
+  const bool dense = (static_cast<unsigned>(array.flags()) & unsigned{py::array::c_style}) != 0;
   if (!dense || !plan_in_place(group, collate_blocks::find(array.data()), Made::kPrivate))
     assign(group, {.part = group[0]->part, .keeper = array});
   for (View* view : group) view->part = {};
@@ -340,9 +340,9 @@ py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_i
   if (envelope_) blocks.push_back(&*envelope_);
   std::vector<int64_t> order(blocks.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int64_t source) {
+  std::ranges::sort(order, {}, [&](int64_t source) {
     const Pool* pool = blocks[source]->pool().get();
-    return std::pair(pool == blocks.back()->pool().get(), pool);
+    return std::tuple(pool == blocks.back()->pool().get(), pool, source);
   });
   std::vector<int64_t> positions(blocks.size());
   std::vector<const Block*> sorted;
@@ -367,7 +367,7 @@ py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_i
   return py::make_tuple(handles, envelope);
 }
 
-void bind_packer(py::module_& module) {
+void bind_packer(const py::module_& module) {
   py::class_<Packer>(module, "Packer")
       .def(py::init<py::object, py::object, bool>())
       .def("reduce", &Packer::reduce)

@@ -120,7 +120,7 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   module.def("start_housekeeping", &housekeeping::start);
 }
 
-void bind_figures(py::module_& module) {
+void bind_figures(const py::module_& module) {
   py::class_<Sizes>(module, "Sizes")
       .def(py::init<uint64_t, std::optional<uint64_t>, bool>(), "size"_a, "max_size"_a,
            "is_default"_a = false);

@@ -58,7 +58,7 @@ template <typename T>
 T from_bytes(std::string_view bytes) {
   if (bytes.size() < sizeof(T)) throw StaleHandle();
   T value{};
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
@@ -82,7 +82,7 @@ void bind_limits(py::module_& module);
 void bind_worker_memory(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_storages(py::module_& module);
-void bind_packer(py::module_& module);
-void bind_unpacker(py::module_& module);
+void bind_packer(const py::module_& module);
+void bind_unpacker(const py::module_& module);
 
 }  // namespace shmpool

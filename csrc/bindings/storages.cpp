@@ -13,6 +13,7 @@ namespace {
 struct Registry {
   std::unordered_map<int64_t, BlockObject*> by_storage;
   std::unordered_map<const std::byte*, BlockObject*> by_address;
+  py::handle free_weak_ref;
   std::set<std::pair<int, int64_t>> moving;  // with the pid, so that a fork leaves none behind
 };
 
@@ -73,15 +74,15 @@ BlockObject::~BlockObject() {
   const int64_t key = PyLong_AsLongLong(weak_storage_.ptr());
   if (look_up(registry().by_storage, key) == this) registry().by_storage.erase(key);
   if (at(block.bytes().data()) == this) registry().by_address.erase(block.bytes().data());
-  Py_XDECREF(PyObject_CallOneArg(Torch::get().free_weak_ref.ptr(), weak_storage_.ptr()));
+  Py_XDECREF(PyObject_CallOneArg(registry().free_weak_ref.ptr(), weak_storage_.ptr()));
 }
 
 BlockObject* BlockObject::behind(py::handle storage) {
   const Torch& torch = Torch::get();
   BlockObject* found = look_up(registry().by_storage, as_int(torch.cdata.of(storage)));
   // Only now, since asking a copy-on-write storage for its address would copy it.
-  return found != nullptr && torch.address(storage) == found->block.bytes().data() ? found
-                                                                                   : nullptr;
+  if (found == nullptr || torch.address(storage) != found->block.bytes().data()) return nullptr;
+  return found;
 }
 
 BlockObject* BlockObject::at(const std::byte* address) {
@@ -89,6 +90,7 @@ BlockObject* BlockObject::at(const std::byte* address) {
 }
 
 void BlockObject::stand_behind(py::handle storage) {
+  registry().free_weak_ref = Torch::get().free_weak_ref;
   weak_storage_ = Torch::get().weak_ref.call(storage);
   registry().by_storage[as_int(weak_storage_)] = this;
   registry().by_address[block.bytes().data()] = this;
@@ -96,7 +98,8 @@ void BlockObject::stand_behind(py::handle storage) {
 
 py::object BlockObject::storage() const {
   py::object found = Torch::get().from_weak_ref(weak_storage_);
-  return found.is_none() || behind(found) == this ? found : py::none();
+  if (!found.is_none() && behind(found) != this) return py::none();
+  return found;
 }
 
 py::object to_python(Block block) {

@@ -74,8 +74,8 @@ class Unpacker {
     const int64_t offset = table.next();
     const int64_t form = table.next();
     const int64_t axes = table.next();
-    py::tuple shape(axes);
-    py::tuple strides(axes);
+    const py::tuple shape(axes);
+    const py::tuple strides(axes);
     for (int64_t axis = 0; axis < axes; ++axis) {
       shape[axis] = table.next();
       strides[axis] = table.next();
@@ -90,7 +90,7 @@ class Unpacker {
     if (const Block* block = source >= 0 ? &blocks_.at(source) : nullptr;
         block != nullptr && block->bytes().size() % item_size == 0 &&
         BlockObject::at(block->bytes().data()) == nullptr) {
-      py::object flat = tensor_on(*block, dtype);
+      const py::object flat = tensor_on(*block, dtype);
       const bool is_whole = axes == 1 && as_int(strides[0]) == 1 &&
                             std::cmp_equal(as_int(shape[0]) * item_size, block->bytes().size());
       return is_whole ? flat : torch.as_strided.call(flat, shape, strides, start);
@@ -105,7 +105,7 @@ class Unpacker {
 
 }  // namespace
 
-void bind_unpacker(py::module_& module) {
+void bind_unpacker(const py::module_& module) {
   py::class_<Unpacker>(module, "Unpacker")
       .def(py::init())
       .def("take", &Unpacker::take)

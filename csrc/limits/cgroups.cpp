@@ -92,8 +92,8 @@ Cgroups Cgroups::of_process(const std::string& root, int pid) {
   // A hybrid host lists both hierarchies, and has its memory controller on v1.
   bool v1 = false;
   std::string path;
-  const std::string process = pid == 0 ? "self" : std::to_string(pid);
-  for (const auto& line : text::split(text::of(root + "/proc/" + process + "/cgroup"), '\n')) {
+  const std::string file = root + "/proc/" + (pid == 0 ? "self" : std::to_string(pid)) + "/cgroup";
+  for (const auto& line : text::split(text::of(file), '\n')) {
     const auto fields = text::split(line, ':');
     if (fields.size() < 3 || v1) continue;
     v1 = lists_memory(fields[1]);

@@ -90,7 +90,10 @@ void Strided::gather(const std::byte* base, std::byte* into) const {
   if (nbytes() == 0) return;
   Axes outer = axes;
   const uint64_t run = take_run(outer, item_size);
-  if (outer.empty()) return copy_bytes(into, base + offset, run);
+  if (outer.empty()) {
+    copy_bytes(into, base + offset, run);
+    return;
+  }
   auto* copy = copy_row<0>;
   if (run == 1) copy = copy_row<1>;
   if (run == 2) copy = copy_row<2>;

@@ -10,9 +10,9 @@ import torch
 
 from . import _config, _storage, _strategy
 from ._errors import OutOfSharedMemoryError
+from ._pool import Stats, stats, trim
 from ._runtime import runtime as _process
 from ._shared_list.sequence import SharedList
-from ._stats import Stats, stats, trim
 
 __all__ = [
     "OutOfSharedMemoryError",

@@ -54,7 +54,6 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
             launch.close()
             process._config.pop("shmpool_worker", None)
         if runtime.choice.on:
-            runtime.has_children = True
             _core.start_housekeeping()  # what the child reserves may outlast it
 
     return start

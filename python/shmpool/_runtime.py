@@ -43,7 +43,6 @@ class Runtime:
         self.batch_directory: str | None = None
         self.sharing_pool: _core.Pool | None = None
         self.in_worker = False  # or in a process forked from one
-        self.has_children = False
         self.left_behind: dict[Any, _core.Block] = {}  # by the storage that has moved out of each
         self.inherited_slots: list[object] = []
         # Set by the top layer. A process with shmpool off needs the patches once it holds blocks.
@@ -71,7 +70,9 @@ class Runtime:
         return self.choice.settings or _config.resolve()
 
     def headroom(self) -> _core.Headroom:
+        settings = self.choice.settings
         check = not _config.is_switched_off("SHMPOOL_MEMORY_CHECK")
+        check = check and (settings is None or settings.memory_check)
         if check not in self._headrooms:
             self._headrooms[check] = _core.Headroom(check=check)
         return self._headrooms[check]

@@ -38,8 +38,6 @@ def register() -> None:
         _adopt(arrivals.settings)
     elif runtime.choice.by_variable:
         _turn_on()
-    if is_first_process:
-        _log.at_exit(_log_if_unused)
 
 
 def enable(settings: _config.Settings) -> None:
@@ -104,17 +102,6 @@ def _intercept_selection() -> None:
     function.stock = stock
     function.__code__ = set_sharing_strategy.__code__
     function.__kwdefaults__ = {"_select": select}
-
-
-def _log_if_unused() -> None:
-    with _errors.ignoring(ValueError):
-        pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
-        # A child may have used a batch pool of its own, and has then said so itself.
-        if runtime.has_children or not runtime.settings().log:
-            return
-        if not any(pool.stats().allocations for pool in pools):
-            reason = "no loader had workers (num_workers=0), and no tensor was shared"
-            _log.info(f"the pool was never used: {reason if runtime.choice.on else 'it is off'}")
 
 
 def _is_starting_up() -> bool:

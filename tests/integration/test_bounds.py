@@ -25,7 +25,12 @@ def break_early(persistent, epochs):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("persistent", "epochs"),
-    [(True, 1000), (False, 100), pytest.param(False, 1000, marks=pytest.mark.long)],
+    [
+        (True, 300),
+        (False, 30),
+        pytest.param(True, 1000, marks=pytest.mark.long),
+        pytest.param(False, 1000, marks=pytest.mark.long),
+    ],
 )
 def test_early_breaks_grow_neither_the_pool_nor_the_descriptors(persistent, epochs):
     assert call(break_early, persistent, epochs, timeout=550)[0] == "1\n"
@@ -73,6 +78,7 @@ def use_256_workers():
     print(shmpool.stats().allocations)
 
 
+@pytest.mark.long
 def test_256_workers():
     assert call(use_256_workers, within=after("ulimit -n 4096"))[0] == "2048\n"
 

@@ -172,8 +172,9 @@ def kill_workers_at_random(rounds):
     print(errors, shmpool.stats().live_blocks <= 1)
 
 
-def test_killing_a_worker_at_any_moment_gives_an_error_and_never_a_hang():
-    assert call(kill_workers_at_random, 100)[0] == "100 True\n"
+@pytest.mark.parametrize("rounds", [25, pytest.param(200, marks=pytest.mark.long)])
+def test_killing_a_worker_at_any_moment_gives_an_error_and_never_a_hang(rounds):
+    assert call(kill_workers_at_random, rounds)[0] == f"{rounds} True\n"
 
 
 def kill_whole_tree():

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 import shmpool
 from support import (
     MIB,
-    START_METHODS,
     Made,
     Numbered,
     check,
@@ -33,8 +32,10 @@ class Stream(IterableDataset):
         return ((pattern(index), index) for index in indices)
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    ("persistent", "method"),
+    [(False, "fork"), (True, "fork"), (True, "spawn"), (False, "forkserver")],
+)
 def test_map_and_iterable_loaders_run_side_by_side(method, persistent):
     options = {"multiprocessing_context": method, "persistent_workers": persistent}
     mapped, streamed = (

@@ -198,3 +198,12 @@ def test_doctor_keeps_its_json_keys_in_order():
     }
     assert list(report["settings"].items())[:5] == list(settings.items())
     assert report["ok"] is True and report["torch"] == torch.__version__
+
+
+def test_stats_that_the_first_release_pickled_still_load():
+    pickled = (
+        b"cshmpool._pool\nStats\n)\x81(dVreserved_bytes\nI5\nsVused_bytes\nI4\nsVpeak_used_bytes\n"
+        b"I3\nsVlive_blocks\nI2\nsVallocations\nI1\nsb."
+    )
+    loaded = pickle.loads(pickled)
+    assert loaded == shmpool.Stats(5, 4, 3, 2, 1) and loaded.shared_used_bytes == 0

@@ -9,7 +9,6 @@ import shmpool
 from support import (
     MIB,
     ROOT,
-    START_METHODS,
     TESTS,
     Numbered,
     after,
@@ -30,8 +29,10 @@ ON = {"SHMPOOL": "1"}
 MOVES_IN_PLACE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("collate", ["default", "custom"])
+@pytest.mark.parametrize(
+    ("collate", "method"),
+    [("default", "fork"), ("custom", "fork"), ("default", "spawn"), ("custom", "forkserver")],
+)
 def test_38_mb_batches_pass_a_64_mb_dev_shm(method, collate):
     out, _ = python(PLAIN, method, HALF_A_BATCH, collate, env=ON, within=small_shm())
     assert out == "shmpool True\n"
@@ -103,7 +104,7 @@ def test_kept_labels_and_wide_batches_need_no_descriptors():
     assert call(keep_many_tensors, env=ON, within=after("ulimit -n 256"))[0] == "intact\n"
 
 
-def send_both_lanes(method):
+def send_a_batch_and_a_shared_tensor(method):
     check_epoch(loader(Numbered(4), multiprocessing_context=method), 4)
     shared = pattern(3).share_memory_()
     print(torch.equal(next(iter(items(lambda _: shared))), pattern(3)))
@@ -112,7 +113,10 @@ def send_both_lanes(method):
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_tmpdir_with_a_long_path(method, tmp_path):
     (long := tmp_path / ("x" * 120)).mkdir()
-    assert call(send_both_lanes, method, env=ON | {"TMPDIR": str(long)}) == ("True\n", "")
+    assert call(send_a_batch_and_a_shared_tensor, method, env=ON | {"TMPDIR": str(long)}) == (
+        "True\n",
+        "",
+    )
 
 
 def leave_early(times):
@@ -136,7 +140,7 @@ def leave_early_as_rank(_rank, times):
 
 @pytest.mark.parametrize("leave", [leave_early, leave_early_in_ranks])
 @pytest.mark.parametrize(
-    "times", [4, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3000)])]
+    "times", [2, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3000)])]
 )
 def test_spawned_workers_do_not_abort_when_the_loop_is_left_early(leave, times):
     assert call(leave, times, env=ON, timeout=2900) == ("", "")

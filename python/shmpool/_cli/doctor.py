@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _config, _core, _stats, _strategy
+from .. import _config, _core, _pool, _strategy
 from .._errors import amount
 from .._runtime import runtime
 
@@ -147,7 +147,7 @@ def _load_a_batch() -> dict[str, Any]:
     rows = torch.arange(64 * 1024, dtype=torch.int32).reshape(64, -1)
     dataset = torch.utils.data.TensorDataset(rows)
     [[batch]] = torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=1, timeout=60)
-    if _stats.stats().allocations == 0:
+    if _pool.stats().allocations == 0:
         return {"error": "The batch did not go through the pool."}
     if not torch.equal(batch, rows):
         return {"error": "The batch arrived with wrong contents."}

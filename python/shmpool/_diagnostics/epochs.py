@@ -30,6 +30,23 @@ class _Unreported(dict[tuple[str, int], Figures]):
             _log.info(report(self.pop(next(iter(self)))))
 
 
+class UnusedPoolNotice:
+    """For a process that has run a loader without workers. A launcher or a helper stays silent."""
+
+    def __init__(self) -> None:
+        _log.at_exit(self._log_if_unused, priority=1)
+
+    @staticmethod
+    def _log_if_unused() -> None:
+        with ignoring(ValueError, OSError):
+            pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
+            if runtime.settings().log and not any(pool.stats().allocations for pool in pools):
+                _log.info(
+                    "the pool was never used: a loader with num_workers=0 has nothing to send, and"
+                    " no other tensor was shared"
+                )
+
+
 class EpochLog:
     def __init__(self, watch: Watch, dataset: object) -> None:
         self._watch, self._name = watch, type(dataset).__name__

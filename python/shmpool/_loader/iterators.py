@@ -15,6 +15,7 @@ from typing import Any
 from torch.utils.data import _utils
 
 from .. import _core, _errors, _log
+from .._diagnostics.epochs import UnusedPoolNotice
 from .._diagnostics.watch import AllWorkers
 from .._runtime import runtime
 from . import worker
@@ -39,6 +40,8 @@ def noting_iterator(stock: Callable[..., Any]) -> Callable[..., Any]:
         if self._num_workers > 0:
             # Decided once, since another thread may switch while the workers are starting.
             runtime.part(Iterators)[self] = runtime.choice.on
+        elif runtime.choice.on and not runtime.in_worker:
+            runtime.part(UnusedPoolNotice)
 
     return __init__
 

@@ -147,6 +147,8 @@ class Outbox:
     def _cost(self, packed: _Packed) -> tuple[Any, ...]:
         clock, packer = self.clock, packed.packer
         clock.switch(Activity.IDLE)
+        if not self._route.settings.log:
+            return ()
         spent, clock.spent = clock.spent, [0] * len(Activity)
         cost = Cost(
             spent[Activity.DATASET],

@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<I?")  # the worker, and whether its record goes on in 
 class Sent(NamedTuple):
     index: int | None  # type: ignore[assignment]  # None if the worker is answering a command
     message: tuple[Any, ...]  # the fields of a Message
-    cost: tuple[Any, ...]  # the fields of a Cost
+    cost: tuple[Any, ...]  # the fields of a Cost, if the log is on
 
 
 class Failed(NamedTuple):

@@ -1,4 +1,4 @@
-"""The figures of this process's pools."""
+"""The figures of this process's pools. A pickled Stats names this module."""
 
 import dataclasses
 
@@ -13,8 +13,6 @@ class Stats:
     The first five fields are about the batches of a process and its workers, and they alone decide
     equality. The others are about all other sharing in its family of processes.
     """
-
-    __module__ = "shmpool"
 
     reserved_bytes: int = 0
     used_bytes: int = 0

@@ -36,7 +36,6 @@ _REDUCTIONS = "torch.multiprocessing.reductions:"
 _BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _QUEUE = "multiprocessing.queues:Queue"
-_BEFORE_2_12 = not _compat.MOVES_IN_PLACE
 
 PATCHES = (
     Patch(
@@ -75,13 +74,13 @@ PATCHES = (
         _storage.moving_tensor_first,
         "Before torch 2.12 only: gives a tensor a pool's storage, if nothing else sees its own.",
         ("torch:_C._storage_Use_Count",),
-        _BEFORE_2_12,
+        _compat.MOVES_ONLY_IF_UNSEEN,
     ),
     Patch(
         _REDUCTIONS + "reduce_tensor",
         _storage.moving_tensor_first,
         "Before torch 2.12 only: does the same for a tensor that is sent.",
-        applies=_BEFORE_2_12,
+        applies=_compat.MOVES_ONLY_IF_UNSEEN,
     ),
     Patch(
         _REDUCTIONS + "reduce_storage",

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shmpool
+from shmpool import _compat
 from support import (
     MIB,
     ROOT,
@@ -26,7 +27,7 @@ from support import (
 PLAIN = TESTS / "integration/programs/plain.py"
 HALF_A_BATCH = 32 * 3 * 224 * 224 * 4
 ON = {"SHMPOOL": "1"}
-MOVES_IN_PLACE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+CAN_MOVE = _compat.MOVES_IN_PLACE or _compat.MOVES_ONLY_IF_UNSEEN
 
 
 @pytest.mark.parametrize(
@@ -70,8 +71,8 @@ def spawn_with_a_large_dataset():
 
 
 def test_200_mb_tensor_dataset_under_spawn_needs_no_dev_shm():
-    _, err = call(spawn_with_a_large_dataset, env=ON, within=small_shm(), status=1 - MOVES_IN_PLACE)
-    assert err == "" if MOVES_IN_PLACE else "OutOfSharedMemoryError" in err and "torch 2.12" in err
+    _, err = call(spawn_with_a_large_dataset, env=ON, within=small_shm(), status=1 - CAN_MOVE)
+    assert err == "" if CAN_MOVE else "OutOfSharedMemoryError" in err and "torch 2.12" in err
 
 
 def share_by_name():

@@ -47,6 +47,7 @@ def kept_of(filled, size=LARGE):
     temporary = filled(size)
     held = private_memory()
     del temporary
+    ctypes.CDLL(None).malloc_trim(0)  # malloc may have found room for it in its own heap
     return size - (held - private_memory())
 
 

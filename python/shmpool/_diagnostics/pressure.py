@@ -38,7 +38,7 @@ class _Periodic:
 class Pressure:
     def __init__(self, watch: Watch) -> None:
         self._limit = _Periodic(_LimitCheck(watch), 0.1, 2)
-        self._growth = _Periodic(_GrowthCheck(watch), 0.5, 60)
+        self._growth = _Periodic(_GrowthCheck(watch), 0.5, 0.5)
         self._growth.due = time.monotonic() + 0.5  # a short epoch pays nothing
 
     def check(self, now: float, is_warm: bool) -> None:
@@ -76,13 +76,26 @@ class _GrowthCheck:
         self._watch = watch
         self._samples: list[int] = []
         self._began = 0.0
+        # A leak shows in figures that are cheap to read. A copied dataset shows only in how much
+        # is still shared with the trainer, and reading that takes milliseconds for each GiB.
+        self._inherited = 0
+        self._update_inherited = _Periodic(self._read_inherited, 0.4, 60)
+
+    def _anonymous(self) -> int:
+        pids = [worker.pid for worker in self._watch.workers.values()]
+        return sum(usage.anonymous_memory(psutil.Process(pid)) for pid in pids)
+
+    def _read_inherited(self) -> None:
+        own = sum(usage.private_memory(self._watch.workers.values()))
+        self._inherited = self._anonymous() - own
 
     def __call__(self) -> None:
         if "growth" in runtime.warned:
             return
         samples, workers = self._samples, self._watch.workers.values()
         self._began = self._began or time.monotonic()
-        samples.append(sum(usage.private_memory(workers)))
+        self._update_inherited.run_if_due(time.monotonic())
+        samples.append(self._anonymous() - self._inherited)
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])
         if len(samples) < _FEWEST_SAMPLES:

@@ -31,12 +31,20 @@ void bind_errors(const py::module_& module) {
   });
 }
 
+// In one call, because a Ctrl-C between two Python statements would leave the queue's lock taken.
+bool write_under_lock(const py::object& lock, int fd, std::string_view packet) {
+  if (!lock.attr("acquire")(false).cast<bool>()) return false;
+  const bool written = os::write_at_once(fd, packet);
+  lock.attr("release")();
+  return written;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   py::class_<os::File>(module, "File").def(py::init(&os::File::adopt)).def("fileno", &os::File::fd);
-  module.def("can_write_at_once", &os::can_write_at_once);
+  module.def("write_at_once", &write_under_lock);
   bind_limits(module);
   bind_storages(module);
   bind_pool(module);

@@ -276,9 +276,10 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
   if (error != 0) fail_to(error, "register its fork handlers");
 }
 
-bool can_write_at_once(int fd) {
+bool write_at_once(int fd, std::string_view bytes) {
   pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
-  return poll(&request, 1, 0) == 1 && request.revents == POLLOUT;
+  return poll(&request, 1, 0) == 1 && request.revents == POLLOUT &&
+         uninterrupted([&] { return write(fd, bytes.data(), bytes.size()); }) >= 0;
 }
 
 int process_id() { return getpid(); }

@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace shmpool::os {
@@ -109,7 +110,8 @@ uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
-bool can_write_at_once(int fd);
+// Writes up to PIPE_BUF bytes whole, or returns false if that would wait or fail.
+bool write_at_once(int fd, std::string_view bytes);
 int process_id();
 // Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
 uint64_t now();

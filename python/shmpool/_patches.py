@@ -124,9 +124,9 @@ PATCHES = (
         "Pickles on the caller's thread, so that a shortage is raised there.",
         (
             "multiprocessing.queues:_ForkingPickler",
-            "threading:Condition#_waiters",
+            *_within("threading:Condition#", "_lock _waiters"),
             *_within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
-            *_within(_QUEUE + "#", "_reader _writer _sem _wlock _send_bytes _closed _close"),
+            *_within(_QUEUE + "#", "_reader _writer _sem _wlock _closed _close"),
             *_within(_QUEUE + "#", "_thread _buffer _notempty"),
         ),
     ),

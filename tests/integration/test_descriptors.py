@@ -98,7 +98,8 @@ def test_writes_to_a_closed_standard_stream_reach_no_pool(closed):
         for number in closed:
             os.close(number)
         shmpool.enable(size="4MiB")
-        shared = pattern(1).share_memory_()
+        shared = torch.empty(0, dtype=torch.int32).set_(torch.UntypedStorage._new_shared(4096))
+        shared.copy_(pattern(1))
         assert targets_of(closed) == []
         # Python's own pipes now take these numbers, as they do without shmpool.
         batches = iter(items(lambda _: targets_of(closed), 4))

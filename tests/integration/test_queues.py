@@ -1,5 +1,7 @@
 """Tensors on queues and pipes: what they cost, how long they last, and stock's meaning."""
 
+import contextlib
+import linecache
 import multiprocessing.queues
 import os
 import queue as threads_queue
@@ -555,3 +557,27 @@ def leave_after(puts):
 @moves_in_place
 def test_interpreter_exits_cleanly_while_a_daemon_thread_puts():
     assert call(exit_while_a_daemon_thread_puts, env={"SHMPOOL": "1"}) == ("", "")
+
+
+def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):
+    def interrupt(frame, event, _):
+        nonlocal lines
+        # Python handles no signal on the line that ends a with statement.
+        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event == "line" and not source.lstrip().startswith("with "):
+            lines -= 1
+            if lines == 0:
+                raise KeyboardInterrupt
+        return (
+            interrupt if frame.f_code.co_filename.endswith(("queues.py", "threading.py")) else None
+        )
+
+    queue = FORK.Queue()
+    for count in range(1, 40):
+        lines = count
+        sys.settrace(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            queue.put(0)
+        sys.settrace(None)
+        assert not queue._notempty._lock.locked() and queue._wlock._semlock._get_value() == 1
+    assert lines > 0  # the last put ran to its end

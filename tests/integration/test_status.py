@@ -46,7 +46,7 @@ def train(pipe):
     runtime.batch_pool = runtime.sharing_pool = None
     Path("/proc/self/comm").write_text("evil\x1b[2J\nname")
     shmpool.enable(size="16MiB", max_size="64MiB")
-    shared = torch.ones(MIB).share_memory_()
+    shared = torch.empty(0).set_(torch.UntypedStorage._new_shared(4 * MIB)).fill_(1)
     batches = iter(loader(Numbered(8, MIB, stall), multiprocessing_context="fork"))
     kept = [next(batches) for _ in range(3)]
     pipe.send([worker.pid for worker in batches._workers])

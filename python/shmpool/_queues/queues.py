@@ -10,7 +10,7 @@ import select
 import weakref
 from collections.abc import Callable
 from concurrent.futures import process
-from multiprocessing import queues
+from multiprocessing import connection, queues
 from typing import Any
 
 from .. import _core, _errors
@@ -70,7 +70,7 @@ def _is_for_the_caller(self: Any, error: BaseException) -> bool:
 
 
 def _enqueue(self: Any, data: bytes | memoryview) -> None:
-    with self._notempty:
+    with self._notempty._lock:  # a Ctrl-C inside the condition's own __enter__ leaves it locked
         if isinstance(self, _queues.JoinableQueue):
             with self._cond:
                 self._unfinished_tasks.release()
@@ -84,14 +84,12 @@ def _enqueue(self: Any, data: bytes | memoryview) -> None:
 def _write_at_once(self: Any, data: bytes | memoryview) -> bool:
     """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
     is_idle = self._thread is None or (not self._buffer and self._notempty._waiters)
-    if not is_idle or len(data) > _LONGEST_AT_ONCE or not self._wlock.acquire(False):
+    is_short = len(data) <= _LONGEST_AT_ONCE and type(self._writer) is connection.Connection
+    if not is_idle or not is_short:
         return False
-    try:
-        if not _core.can_write_at_once(self._writer.fileno()):
-            return False
-        self._send_bytes(data)
-    finally:
-        self._wlock.release()
+    packet = len(data).to_bytes(4, "big") + data  # as Connection.send_bytes frames it
+    if not _core.write_at_once(self._wlock._semlock, self._writer.fileno(), packet):
+        return False
     if self._close is None:
         # Two things that a feeder does besides writing. It closes the pipe when the queue is
         # closed, and it keeps the pipe open for finalizers that use a queue in a garbage cycle.

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from forked import fork, in_fork, succeeded
 
 import shmpool

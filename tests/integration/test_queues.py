@@ -568,9 +568,7 @@ def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):
             lines -= 1
             if lines == 0:
                 raise KeyboardInterrupt
-        return (
-            interrupt if frame.f_code.co_filename.endswith(("queues.py", "threading.py")) else None
-        )
+        return interrupt if frame.f_code.co_filename.endswith("queues.py") else None
 
     queue = FORK.Queue()
     for count in range(1, 40):

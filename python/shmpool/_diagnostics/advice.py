@@ -97,6 +97,6 @@ def _about_cores(figures: Figures, busy: float) -> str | None:
     if busy < 0.6 * figures.workers * (figures.seconds - figures.startup):
         return None
     return (
-        f"use more workers. All {figures.workers} were busy, and the job used only {used:.1f} of"
-        f" {cores} cores."
+        f"use more workers. Every worker was busy, and the job used only {used:.1f} of {cores}"
+        " cores."
     )

@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 import time
@@ -142,6 +143,15 @@ def test_deep_prefetch_fills_the_channel_and_still_shuts_down_cleanly():
     [worker] = batches._workers
     del batches
     assert worker.exitcode == 0 and shmpool.stats().used_bytes == 0
+
+
+def test_iterator_in_a_garbage_cycle_ends_a_worker_that_never_got_a_batch():
+    cycle = [iter(loader(Numbered(2), multiprocessing_context="fork"))]
+    cycle.append(cycle)
+    workers = cycle[0]._workers
+    del cycle
+    gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0]
 
 
 def test_loaders_on_several_threads():

@@ -45,9 +45,11 @@ def in_worker(function):
 def kept_of(filled, size=LARGE):
     """How much of a temporary this process still holds once it is freed."""
     temporary = filled(size)
+    trim = ctypes.CDLL(None).malloc_trim  # what malloc keeps in its own heap does not count
+    trim(0)
     held = private_memory()
     del temporary
-    ctypes.CDLL(None).malloc_trim(0)  # malloc may have found room for it in its own heap
+    trim(0)
     return size - (held - private_memory())
 
 

@@ -22,30 +22,30 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 6, 64
 class _Periodic:
     """Runs an action now and then, and spends at most 1% of the time on it if it can."""
 
-    def __init__(self, action: Callable[[], None], least: float, most: float) -> None:
-        self._action, self._least, self._most = action, least, most
+    def __init__(self, least: float, most: float) -> None:
+        self._least, self._most = least, most
         self.due = 0.0
 
-    def run_if_due(self, now: float) -> None:
+    def run_if_due(self, now: float, action: Callable[[], None]) -> None:
         if now >= self.due:
             self.due = now + self._least
             began = time.thread_time()
             with ignoring(OSError, psutil.Error):
-                self._action()
+                action()
             self.due = max(self.due, now + min(100 * (time.thread_time() - began), self._most))
 
 
 class Pressure:
     def __init__(self, watch: Watch) -> None:
-        self._limit = _Periodic(_LimitCheck(watch), 0.1, 2)
-        self._growth = _Periodic(_GrowthCheck(watch), 0.5, 0.5)
+        self._check_limit, self._limit = _LimitCheck(watch), _Periodic(0.1, 2)
+        self._check_growth, self._growth = _GrowthCheck(watch), _Periodic(0.5, 0.5)
         self._growth.due = time.monotonic() + 0.5  # a short epoch pays nothing
 
     def check(self, now: float, is_warm: bool) -> None:
         """Call freely. A loader is warm once every worker has had time to fill its buffers."""
-        self._limit.run_if_due(now)
+        self._limit.run_if_due(now, self._check_limit)
         if is_warm:
-            self._growth.run_if_due(now)
+            self._growth.run_if_due(now, self._check_growth)
 
 
 class _LimitCheck:
@@ -79,7 +79,7 @@ class _GrowthCheck:
         # A leak shows in figures that are cheap to read. A copied dataset shows only in how much
         # is still shared with the trainer, and reading that takes milliseconds for each GiB.
         self._inherited = 0
-        self._update_inherited = _Periodic(self._read_inherited, 0.4, 60)
+        self._update_inherited = _Periodic(0.4, 60)
 
     def _anonymous(self) -> int:
         pids = [worker.pid for worker in self._watch.workers.values()]
@@ -94,7 +94,7 @@ class _GrowthCheck:
             return
         samples, workers = self._samples, self._watch.workers.values()
         self._began = self._began or time.monotonic()
-        self._update_inherited.run_if_due(time.monotonic())
+        self._update_inherited.run_if_due(time.monotonic(), self._read_inherited)
         samples.append(self._anonymous() - self._inherited)
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])

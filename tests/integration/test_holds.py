@@ -155,6 +155,7 @@ def test_unread_message_survives_its_sender_and_reuse():
     sender.start()
     sender.join()
     kept.clear()
+    assert shmpool.stats().used_bytes == 8192  # asking takes back whatever is not held
     churn()
     assert torch.equal(reader.recv(), pattern(7, 8192))
 

@@ -31,7 +31,9 @@ from support import (
 )
 
 LONG = pytest.mark.long
-PINNED_OR_NOT = pytest.mark.parametrize("pin", [False, True], ids=["unpinned", "pinned"])
+PINNED_OR_NOT = pytest.mark.parametrize(
+    "pin", [False, True], ids=["unpinned", "pinned"], indirect=True
+)
 
 pytestmark = [pytest.mark.usefixtures("pool"), pytest.mark.timeout(60)]
 

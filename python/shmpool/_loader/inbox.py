@@ -57,7 +57,7 @@ class Inbox:
             if isinstance(record, records.Sent | records.Failed):
                 return self._deliver(worker_id, record)
             self._hear(worker_id, record)
-            self._reader.pop(worker_id)
+            self._reader.pop()
         return self._own.popleft()
 
     def qsize(self) -> int:
@@ -109,7 +109,7 @@ class Inbox:
         self._room.note_arrival(worker_id, fitted=failure is None)
         if record.index is None:
             self.yet_to_resume.discard(worker_id)
-        self._reader.pop(worker_id)
+        self._reader.pop()
         self._delivery = None
         self._route.unread.release()
         if failure is None:

@@ -115,7 +115,7 @@ class Outbox:
             self.clock.switch(Activity.SENDING)
 
     def _wait_for_room(self, packer: _core.Packer, index: int) -> bool:
-        """The trainer answers when it needs this batch. inbox.py has its half of the protocol."""
+        """The trainer answers when it needs this batch. room.py has its half of the protocol."""
         role, request, began = self.role, next(self._requests), time.monotonic()
         self._write(records.Blocked(index, request, packer.size(), None))
         has_told_why = False

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from .._descriptor import Descriptor
 
 _PACKET = 32 << 10
-_HEADER = struct.Struct("<I?")  # the worker, and whether its record goes on in the next packet
+_BUFFER = 16 << 20  # the kernel may grant less
+_HEADER = struct.Struct("<II?")  # the worker, the packet's place in its record, and if more follow
 
 
 class Sent(NamedTuple):
@@ -83,15 +84,13 @@ class Readiness:
 class Reader:
     def __init__(self) -> None:
         reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        writer.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 16 << 20
-        )  # the kernel may grant less
+        writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         reader.setblocking(False)
         writer.setblocking(False)
         self._socket, self.writer = Descriptor(reader.detach()), Descriptor(writer.detach())
         self._readiness = Readiness(self._socket.fd)
         self._packets: collections.deque[bytes] = collections.deque()
-        self._begun: dict[int, list[bytes]] = {}
+        self._parts = collections.defaultdict[int, list[bytes]](list)  # of each worker's record
 
     def wake(self) -> None:
         try:
@@ -108,17 +107,17 @@ class Reader:
             self._packets.extend(map(os.read, [self._socket.fd], [_PACKET]))
         packet = self._packets[0]
         if len(packet) >= _HEADER.size:
-            worker_id, goes_on = _HEADER.unpack_from(packet)
-            parts = [*self._begun.get(worker_id, ()), packet[_HEADER.size :]]
+            worker_id, place, goes_on = _HEADER.unpack_from(packet)
+            # By its place, so that it does no harm to look at a packet again after an interrupt.
+            parts = self._parts[worker_id]
+            parts[place:] = [packet[_HEADER.size :]]
             if not goes_on:
                 kind, fields = pickle.loads(b"".join(parts))
                 return worker_id, _KINDS[kind](*fields)
-            self._begun[worker_id] = parts
-        self._packets.popleft()
+        self.pop()
         return None
 
-    def pop(self, worker_id: int) -> None:
-        self._begun.pop(worker_id, None)
+    def pop(self) -> None:
         self._packets.popleft()
 
     def is_empty(self) -> bool:
@@ -128,8 +127,9 @@ class Reader:
 def write(writer: Descriptor, worker_id: int, record: Record, give_up: Callable[[], bool]) -> None:
     data = pickle.dumps((_KINDS.index(type(record)), tuple(record)))
     room = _PACKET - _HEADER.size
-    for start in range(0, len(data), room):
-        packet = _HEADER.pack(worker_id, start + room < len(data)) + data[start : start + room]
+    for place, start in enumerate(range(0, len(data), room)):
+        end = start + room
+        packet = _HEADER.pack(worker_id, place, end < len(data)) + data[start:end]
         while True:
             try:
                 os.write(writer.fd, packet)

@@ -58,8 +58,7 @@ void bind_memory(PoolClass& pool) {
       .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })
       .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
       .def("stats", &Pool::stats)
-      .def("received_bytes", &Pool::received_bytes)
-      .def("check_invariants", &Pool::check_invariants);
+      .def("received_bytes", &Pool::received_bytes);
 }
 
 void bind_owners(PoolClass& pool) {
@@ -140,7 +139,6 @@ void bind_figures(const py::module_& module) {
       .def_readonly("held_bytes", &MemberSnapshot::held_bytes);
   py::class_<Snapshot>(module, "Snapshot")
       .def_static("take", &Snapshot::take)
-      .def_readonly("pool_id", &Snapshot::pool_id)
       .def_readonly("for_batches", &Snapshot::for_batches)
       .def_readonly("max_size", &Snapshot::max_size)
       .def_readonly("reserved_bytes", &Snapshot::reserved_bytes)

@@ -1,9 +1,11 @@
-// What the pool throws besides std::system_error. The Python layer words it for users.
+// What the pool throws. The Python layer words a Shortage and a StaleHandle for users.
 #pragma once
 
+#include <cerrno>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 namespace shmpool {
 
@@ -26,6 +28,12 @@ struct StaleHandle : std::runtime_error {
 struct ForeignFile : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+[[noreturn]] inline void fail_to(int error, const std::string& action) {
+  const std::string words =
+      error == EMFILE ? "open a file, for want of descriptors (raise ulimit -n)" : action;
+  throw std::system_error(error, std::generic_category(), "shmpool could not " + words);
+}
 
 inline void invariant(bool holds, const char* claim) {
   if (!holds) throw std::logic_error(std::string("shmpool invariant broken: ") + claim);

@@ -8,17 +8,13 @@
 #include <filesystem>
 #include <system_error>
 
+#include "os/errors.h"
 #include "os/os.h"
 
 namespace shmpool::os {
 namespace {
 
 constexpr unsigned kAllSeals = F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK | F_SEAL_SEAL;
-
-[[noreturn]] void fail(int error, const std::string& action) {
-  const char* remedy = error == EMFILE ? " (close some files, or raise ulimit -n)" : "";
-  throw std::system_error(error, std::generic_category(), "shmpool could not " + action + remedy);
-}
 
 }  // namespace
 
@@ -29,7 +25,7 @@ std::vector<std::string> subdirectories(const std::string& path) {
        entry.increment(error)) {
     if (std::error_code vanished; entry->is_directory(vanished)) found.push_back(entry->path());
   }
-  if (error.value() == EMFILE || error.value() == ENFILE) fail(error.value(), "list " + path);
+  if (error.value() == EMFILE || error.value() == ENFILE) fail_to(error.value(), "list " + path);
   return found;
 }
 
@@ -44,17 +40,17 @@ bool can_reserve_in(const std::string& directory) {
 
 int sealable_memfd(const char* name) {
   const int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  if (fd < 0) fail(errno, "create a memfd");
+  if (fd < 0) fail_to(errno, "create a memfd");
   return fd;
 }
 
 void seal(int fd) {
-  if (fcntl(fd, F_ADD_SEALS, kAllSeals) != 0) fail(errno, "seal a memfd");
+  if (fcntl(fd, F_ADD_SEALS, kAllSeals) != 0) fail_to(errno, "seal a memfd");
 }
 
 bool is_sealed(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
-  if (seals < 0) fail(errno, "read a memfd's seals");
+  if (seals < 0) fail_to(errno, "read a memfd's seals");
   return (static_cast<unsigned>(seals) & kAllSeals) == kAllSeals;
 }
 
@@ -64,7 +60,7 @@ SealedMapping::SealedMapping(int fd, uint64_t size, bool populate)
     : start_(mmap(nullptr, size, PROT_READ, populate ? MAP_PRIVATE | MAP_POPULATE : MAP_PRIVATE, fd,
                   0)),
       size_(size) {
-  if (start_ == MAP_FAILED) fail(errno, "map a shared list (is ulimit -v low?)");
+  if (start_ == MAP_FAILED) fail_to(errno, "map a shared list (is ulimit -v low?)");
   madvise(start_, size, MADV_DONTDUMP);
 }
 

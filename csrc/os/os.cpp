@@ -28,12 +28,6 @@ namespace {
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, Linux 5.14
 constexpr int kCollapse = 25;      // MADV_COLLAPSE, Linux 6.1
 
-[[noreturn]] void fail_to(int error, const std::string& action) {
-  const std::string words =
-      error == EMFILE ? "open a file, for want of descriptors (raise ulimit -n)" : action;
-  throw std::system_error(error, std::generic_category(), "shmpool could not " + words);
-}
-
 template <typename Call>
 auto uninterrupted(Call call) {
   auto result = call();

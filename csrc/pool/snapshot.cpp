@@ -42,8 +42,7 @@ Snapshot Snapshot::take(int pid, int fd) {
   const Layout layout = Layout::read(file);
   const auto header = std::make_unique<Header>();
   read_into(*header, file, 0);
-  Snapshot snapshot{.pool_id = layout.pool_id,
-                    .for_batches = layout.purpose == Purpose::kBatches,
+  Snapshot snapshot{.for_batches = layout.purpose == Purpose::kBatches,
                     .max_size = header->max_size,
                     .reserved_bytes = header->reserved_bytes,
                     .used_bytes = 0,

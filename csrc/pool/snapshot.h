@@ -20,7 +20,6 @@ struct MemberSnapshot {
 };
 
 struct Snapshot {
-  uint64_t pool_id;
   bool for_batches;
   uint64_t max_size, reserved_bytes, used_bytes, peak_used_bytes;
   std::vector<MemberSnapshot> members;

@@ -1,6 +1,7 @@
-"""A file descriptor that several processes share."""
+"""File descriptors that several processes share, and how long they stay open."""
 
 import os
+import weakref
 from multiprocessing import reduction
 from typing import Any
 
@@ -25,3 +26,11 @@ class Descriptor:
 
 def receive(duplicate: Any) -> Descriptor:
     return Descriptor(duplicate.detach())
+
+
+def keep_pipe_open(queue: Any) -> None:
+    """Keep a queue's pipe out of any garbage cycle that the queue is in.
+
+    The collector might close it first, and a finalizer would then write to whatever has its number.
+    """
+    weakref.finalize(queue, id, (queue._reader, queue._writer)).atexit = False

@@ -14,7 +14,7 @@ from ._loader import iterators
 from ._queues import tasks
 from ._runtime import runtime
 from ._transport.attachments import Launch
-from ._transport.sharing import Destination
+from ._transport.sharing import Destination, toward
 
 _LONGEST_SOCKET_PATH = 107
 
@@ -30,14 +30,13 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if runtime.choice.on:
             tasks.take_over(process)
             runtime.open_sharing_pool()  # before the child exists, so that the family has one
-        launch, destination = Launch(), runtime.part(Destination)
+        launch = Launch()
         # With the process, because a forkserver misses later changes to the environment.
         process._config["shmpool"] = _shmpool_boot.ChildSettings(
             _plain_choice(), launch.admit_to_sharing_pool
         )
-        outer, destination.launch = destination.launch, launch
         try:
-            stock(process)
+            toward(stock, process, launch=launch)
         except BrokenPipeError:
             if launch.popen is None:
                 raise
@@ -50,7 +49,6 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
                 " arguments. It may have said why on stderr, above."
             ) from None
         finally:
-            destination.launch = outer
             launch.close()
             process._config.pop("shmpool_worker", None)
         if runtime.choice.on:

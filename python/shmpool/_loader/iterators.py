@@ -6,7 +6,6 @@ Classes are patched in place, because libraries keep references to them and subc
 import inspect
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import Queue
@@ -15,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import _utils
 
-from .. import _core, _errors, _log
+from .. import _core, _descriptor, _errors, _log
 from .._diagnostics.epochs import UnusedPoolNotice
 from .._diagnostics.watch import AllWorkers
 from .._runtime import runtime
@@ -130,10 +129,7 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     worker_id = arguments["worker_id"]
     link.watch.add(worker_id, process)
     runtime.part(_ExitGuard)
-    # An iterator in a garbage cycle writes to this queue as it is finalized. The collector must
-    # not have closed the pipe before that, or the write would go to whatever has its number.
-    indices = arguments["index_queue"]
-    weakref.finalize(indices, id, (indices._reader, indices._writer)).atexit = False
+    _descriptor.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     process._config["shmpool_worker"] = worker.EarlyStart(link.watch.stacks, worker_id)
     arguments.update(data_queue=None, done_event=None)
     process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}

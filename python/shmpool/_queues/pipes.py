@@ -54,7 +54,7 @@ def with_channels(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def sending(stock: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, obj: sharing.toward(channel_of(self), stock, self, obj)
+    return lambda self, obj: sharing.toward(stock, self, obj, channel=channel_of(self))
 
 
 def closing(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,13 +7,12 @@ its owner goes on writing to it. Here the feeder only writes what does not fit t
 import functools
 import queue
 import select
-import weakref
 from collections.abc import Callable
 from concurrent.futures import process
 from multiprocessing import connection, queues
 from typing import Any
 
-from .. import _core, _errors
+from .. import _core, _descriptor, _errors
 from .._runtime import runtime
 from .._transport import sharing
 from . import pipes, tasks
@@ -57,8 +56,8 @@ def _toward(self: Any, action: Callable[..., Any], *arguments: Any) -> Any:
     channel, item = pipes.channel_of(self._writer), arguments[-1]
     if type(item) in (process._CallItem, process._ResultItem):
         on_failure = tasks.for_executor(item)
-        return sharing.toward(channel, sharing.or_else, on_failure, action, *arguments)
-    return sharing.toward(channel, action, *arguments)
+        return sharing.toward(action, *arguments, channel=channel, on_failure=on_failure)
+    return sharing.toward(action, *arguments, channel=channel)
 
 
 def _is_for_the_caller(self: Any, error: BaseException) -> bool:
@@ -90,11 +89,9 @@ def _write_at_once(self: Any, data: bytes | memoryview) -> bool:
     packet = len(data).to_bytes(4, "big") + data  # as Connection.send_bytes frames it
     if not _core.write_at_once(self._wlock._semlock, self._writer.fileno(), packet):
         return False
-    if self._close is None:
-        # Two things that a feeder does besides writing. It closes the pipe when the queue is
-        # closed, and it keeps the pipe open for finalizers that use a queue in a garbage cycle.
+    if self._close is None:  # two things that a feeder does besides writing
         self._close = functools.partial(_close_both, self._reader, self._writer)
-        weakref.finalize(self, id, (self._reader, self._writer)).atexit = False
+        _descriptor.keep_pipe_open(self)
     return True
 
 

@@ -39,7 +39,7 @@ def put_result(queue: Any, result: tuple[int, int, object]) -> None:
     job, part, _ = result
     on_failure = functools.partial(_failed_result, job, part)
     try:
-        sharing.or_else(on_failure, queue.put, result)
+        sharing.toward(queue.put, result, on_failure=on_failure)
     except OutOfSharedMemoryError as error:  # or it would arrive as a MaybeEncodingError
         queue.put(on_failure(error))
 
@@ -48,7 +48,7 @@ def pool_task_handler(stock: Callable[..., Any]) -> Callable[..., Any]:
     def handle_tasks(tasks: Any, put: Callable[[Any], None], *args: Any, **kwargs: Any) -> Any:
         def put_task(task: Any) -> None:
             on_failure = functools.partial(_failed_task, *(task or ())[:2])
-            sharing.or_else(on_failure, put, task)
+            sharing.toward(put, task, on_failure=on_failure)
 
         return stock(tasks, put_task, *args, **kwargs)
 

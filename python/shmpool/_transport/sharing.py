@@ -44,22 +44,15 @@ class Pickled:
         return pickle.loads, (bytes(self.data),)
 
 
-def toward(channel: Channel | None, action: Callable[..., Any], *arguments: Any) -> Any:
+def toward(action: Callable[..., Any], *arguments: Any, **fields: Any) -> Any:
+    """Call `action` with those fields of this thread's Destination set."""
     destination = runtime.part(Destination)
-    outer, destination.channel = destination.channel, channel
+    outer = {name: getattr(destination, name) for name in fields}
     try:
+        vars(destination).update(fields)
         return action(*arguments)
     finally:
-        destination.channel = outer
-
-
-def or_else(on_failure: OnFailure, action: Callable[..., Any], *arguments: Any) -> Any:
-    destination = runtime.part(Destination)
-    outer, destination.on_failure = destination.on_failure, on_failure
-    try:
-        return action(*arguments)
-    finally:
-        destination.on_failure = outer
+        vars(destination).update(outer)
 
 
 def dumps(item: object, protocol: int | None = None) -> bytes:

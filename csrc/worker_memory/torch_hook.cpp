@@ -4,18 +4,17 @@
 #include <array>
 #include <new>
 #include <stdexcept>
+#include <vector>
 
 #include "os/symbols.h"
 #include "worker_memory/allocator.h"
 
 namespace shmpool::worker_memory {
-
-// These have external linkage, or the compiler would assume that it knows every subclass.
-// NOLINTBEGIN(misc-use-internal-linkage)
-namespace c10 {
+namespace {
 
 using Deleter = void (*)(void*);
 
+// The layout of c10::DataPtr.
 struct DataPtr {
   void* data;
   Deleter deleter;
@@ -25,18 +24,21 @@ struct DataPtr {
   ~DataPtr() {}  // NOLINT(modernize-use-equals-default)
 };
 
-struct Allocator {
-  virtual ~Allocator() = default;
-  virtual DataPtr allocate(size_t size) = 0;
-  [[nodiscard]] virtual bool is_simple_data_ptr(const DataPtr& pointer) const = 0;
-  [[nodiscard]] virtual Deleter raw_deleter() const = 0;
-  virtual void copy_data(void* destination, const void* source, size_t size) const = 0;
+// A c10::Allocator has no data, only a pointer into its table of virtual functions. That table
+// starts with an offset and the type, and the destructor takes two entries.
+enum Entry : uint8_t { kDestructor = 2, kAllocate = 4, kIsSimple, kRawDeleter, kCopyData, kKnown };
+
+struct TorchAllocator {
+  void* const* functions;
+
+  [[nodiscard]] void* const* table() const { return functions - kDestructor; }
+  DataPtr allocate(size_t size) {
+    return reinterpret_cast<DataPtr (*)(TorchAllocator*, size_t)>(table()[kAllocate])(this, size);
+  }
+  Deleter raw_deleter() {
+    return reinterpret_cast<Deleter (*)(TorchAllocator*)>(table()[kRawDeleter])(this);
+  }
 };
-
-}  // namespace c10
-// NOLINTEND(misc-use-internal-linkage)
-
-namespace {
 
 struct Unfit : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -51,8 +53,8 @@ Type* exported(const char* name) {
 
 // Torch's own allocator, and the object through which it reports to the memory profiler.
 struct Stock {
-  c10::Allocator* allocator;
-  c10::Deleter deleter;
+  TorchAllocator* allocator;
+  Deleter deleter;
   uint64_t device;
   void* reporter;
   void (*report_new)(void* reporter, void* data, size_t size);
@@ -69,50 +71,49 @@ void delete_any(void* data) {
   }
 }
 
-struct Hook final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    void* data = worker_memory::allocate(size, Contents::kAny);
-    if (data != nullptr) {
-      stock.report_new(stock.reporter, data, size);
-    } else {
-      data = stock.allocator->allocate(size).data;
-    }
-    return {.data = data, .deleter = delete_any, .context = data, .device = stock.device};
+DataPtr allocate_tensor(TorchAllocator* /*self*/, size_t size) {
+  void* data = allocate(size, Contents::kAny);
+  if (data != nullptr) {
+    stock.report_new(stock.reporter, data, size);
+  } else {
+    data = stock.allocator->allocate(size).data;
   }
-  [[nodiscard]] bool is_simple_data_ptr(const c10::DataPtr& pointer) const override {
-    return stock.allocator->is_simple_data_ptr(pointer);
-  }
-  [[nodiscard]] c10::Deleter raw_deleter() const override { return delete_any; }
-  void copy_data(void* destination, const void* source, size_t size) const override {
-    stock.allocator->copy_data(destination, source, size);
-  }
-};
+  return {.data = data, .deleter = delete_any, .context = data, .device = stock.device};
+}
 
-// Calls nothing, since a call through the wrong entry could do anything.
-bool has_known_virtual_functions(const c10::Allocator* allocator) {
-  // A table starts with an offset and the type, and a destructor takes two entries.
-  constexpr int kFirst = 2;
-  enum Entry : uint8_t { kAllocate = kFirst + 2, kIsSimple, kRawDeleter, kCopyData, kEntries };
+Deleter tensor_deleter(TorchAllocator* /*self*/) { return delete_any; }
+
+// A copy of torch's own table, with two functions replaced. Nothing is called here, since a call
+// through the wrong entry could do anything.
+std::vector<void*> hooked_table(const TorchAllocator& allocator) {
   const auto* base = exported<void* const>("_ZTVN3c109AllocatorE");
   const auto* is_simple = exported<void>("_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE");
-  const auto* own = *reinterpret_cast<void* const* const*>(allocator) - kFirst;
-  // In the base class, allocate and copy_data are the two that are pure.
-  return os::symbol_size(static_cast<const void*>(base)) == kEntries * sizeof(void*) &&
-         base[kAllocate] == base[kCopyData] && base[kRawDeleter] != base[kCopyData] &&
-         base[kIsSimple] == is_simple && own[kIsSimple] == is_simple;
+  const size_t entries = os::symbol_size(static_cast<const void*>(base)) / sizeof(void*);
+  const auto* own = allocator.table();
+  // In the base class, allocate and copy_data are the two that are pure. Newer releases append
+  // functions, and where torch's allocator makes do with the base's, so does any other.
+  if (entries < kKnown || base[kAllocate] != base[kCopyData] ||
+      base[kRawDeleter] == base[kCopyData] || base[kIsSimple] != is_simple ||
+      own[kIsSimple] != is_simple || !std::equal(base + kKnown, base + entries, own + kKnown)) {
+    throw Unfit("its c10::Allocator has a layout that shmpool does not know");
+  }
+  std::vector<void*> table(own, own + entries);
+  table[kAllocate] = reinterpret_cast<void*>(allocate_tensor);
+  table[kRawDeleter] = reinterpret_cast<void*>(tensor_deleter);
+  return table;
 }
 
 // Has torch allocate once, to see that it fills in a DataPtr as we would. Returns the device.
-uint64_t round_trip(c10::Allocator& allocator) {
+uint64_t round_trip(TorchAllocator& allocator) {
   constexpr uint64_t kUntouched = 0xa5a5a5a5a5a5a5a5;
   std::array<uint64_t, 32> words{};  // with room for a DataPtr that has grown
   volatile uint64_t* const word = words.data();
   std::fill_n(word, words.size(), kUntouched);
-  const auto* made = new (words.data()) c10::DataPtr(allocator.allocate(kSmallest));
+  const auto* made = new (words.data()) DataPtr(allocator.allocate(kSmallest));
   const bool known = made->data != nullptr && made->context == made->data &&
                      made->deleter == allocator.raw_deleter() &&
-                     std::all_of(word + (sizeof(c10::DataPtr) / sizeof(uint64_t)),
-                                 word + words.size(), [](uint64_t w) { return w == kUntouched; });
+                     std::all_of(word + (sizeof(DataPtr) / sizeof(uint64_t)), word + words.size(),
+                                 [](uint64_t w) { return w == kUntouched; });
   if (!known) throw Unfit("its c10::DataPtr has a layout that shmpool does not know");
   made->deleter(made->context);
   return made->device;
@@ -120,14 +121,14 @@ uint64_t round_trip(c10::Allocator& allocator) {
 
 void install() {
   // Never destroyed: storages point at it until the exit.
-  static auto* const hook = new Hook;  // NOLINT(misc-const-correctness)
-  const auto current = exported<c10::Allocator*()>("_ZN3c1015GetCPUAllocatorEv");
+  static auto* const hook = new TorchAllocator;
+  static auto* const table = new std::vector<void*>;
+  const auto current = exported<TorchAllocator*()>("_ZN3c1015GetCPUAllocatorEv");
   if (current() == hook) return;
-  c10::Allocator* own = exported<c10::Allocator*()>("_ZN3c1022GetDefaultCPUAllocatorEv")();
+  TorchAllocator* own = exported<TorchAllocator*()>("_ZN3c1022GetDefaultCPUAllocatorEv")();
   if (current() != own) throw Unfit("another library has replaced its allocator");
-  if (!has_known_virtual_functions(own)) {
-    throw Unfit("its c10::Allocator has a layout that shmpool does not know");
-  }
+  *table = hooked_table(*own);
+  hook->functions = table->data() + kDestructor;
   stock = {.allocator = own,
            .deleter = own->raw_deleter(),
            .device = round_trip(*own),
@@ -137,7 +138,7 @@ void install() {
            .report_delete =
                exported<void(void*, void*)>("_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv")};
   // The lowest priority, so that a library which sets its own allocator later still can.
-  exported<void(c10::Allocator*, uint8_t)>("_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")(hook, 0);
+  exported<void(TorchAllocator*, uint8_t)>("_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")(hook, 0);
   if (current() != hook) throw Unfit("its allocator was set with a higher priority");
 }
 

@@ -160,6 +160,7 @@ PATCHES = (
         " stand-ins.",
         (
             "multiprocessing.pool:worker",
+            "multiprocessing.context:Process._start_method",
             *_within(
                 "multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"
             ),

@@ -1,5 +1,6 @@
 """What happens as a process starts: it learns the strategy, and gets the pools that it needs."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from multiprocessing import forkserver
@@ -26,7 +27,7 @@ class _OpenDirectories(dict[str, int]):
 
 def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
     def start(process: Any) -> None:
-        worker = iterators.take_over(process)
+        link, worker_id = iterators.take_over(process) or (None, 0)
         if runtime.choice.on:
             tasks.take_over(process)
             runtime.open_sharing_pool()  # before the child exists, so that the family has one
@@ -35,14 +36,15 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
         process._config["shmpool"] = _shmpool_boot.ChildSettings(
             _plain_choice(), launch.admit_to_sharing_pool
         )
+        watch = link and link.watching_start(worker_id, lambda: getattr(launch.popen, "pid", None))
         try:
-            toward(stock, process, launch=launch)
+            with watch or contextlib.nullcontext():
+                toward(stock, process, launch=launch)
         except BrokenPipeError:
             if launch.popen is None:
                 raise
             pid, code = _wait_for_failed_start(launch.popen)
-            if worker is not None:
-                link, worker_id = worker
+            if link is not None:
                 raise link.death(worker_id, pid, code) from None
             raise RuntimeError(
                 f"shmpool: process {pid} ended with exit code {code} while it was reading its"

@@ -14,7 +14,7 @@ from test_job_endings import hold_the_gil_after_the_first
 from test_worker_deaths import PINNED_OR_NOT, patient, pin, pinning  # noqa: F401
 
 import shmpool
-from support import Numbered, check, check_epoch, items
+from support import MIB, Numbered, check, check_epoch, items, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
@@ -164,6 +164,37 @@ def test_worker_in_a_new_interpreter_survives_warnings_as_it_starts_and_shows_it
     with once_warned(gate.path.touch, at_most=30) as messages:
         assert check(next(batches)) == [0]
     assert messages and "batch 1" in messages[0] and "wait_at_the_gate" in messages[0]
+
+
+class SlowToUnpickle(Gate):
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.path.with_name("reached").touch()
+        self.wait_at_the_gate(0)
+
+
+@pytest.mark.usefixtures("early_warning")
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.long)])
+def test_worker_that_stalls_while_it_reads_a_large_dataset_is_named(method, tmp_path):
+    shmpool.enable(size="4MiB")
+    dataset, gate = Numbered(4), SlowToUnpickle(tmp_path / "open")
+    dataset.records = [gate, bytes(MIB)]  # more than a pipe takes, so start() blocks
+    at_the_gate = []
+
+    def open_after_two_more_warnings():
+        try:
+            wait_until((tmp_path / "reached").exists)
+            for _ in range(2):  # the first may have been begun earlier
+                messages.clear()
+                wait_until(lambda: messages)
+            at_the_gate.extend(messages)
+        finally:
+            gate.path.touch()
+
+    with once_warned(open_after_two_more_warnings) as messages:
+        check_epoch(patient(dataset, num_workers=1, multiprocessing_context=method), 4)
+    assert re.search("worker 0 .*has not finished starting", at_the_gate[0])
+    assert method == "forkserver" or "wait_at_the_gate" in at_the_gate[0]
 
 
 @PINNED_OR_NOT

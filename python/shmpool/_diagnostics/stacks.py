@@ -34,8 +34,9 @@ class Stacks:
             if signal.getsignal(_REQUEST) is signal.SIG_DFL:
                 faulthandler.register(_REQUEST, self._file.fd)
 
-    def capture_failed_start(self, worker_id: int) -> None:
-        """For an exception that ends a spawned worker before it runs."""
+    def capture_start(self, worker_id: int) -> None:
+        """For a spawned worker that has yet to unpickle its dataset, where exceptions end it."""
+        self.capture(worker_id)
         stock = sys.excepthook
 
         def note(*failure: Any) -> None:

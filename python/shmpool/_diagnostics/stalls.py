@@ -1,15 +1,21 @@
 """Why a loader is still waiting."""
 
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
 
-from .._errors import amount
+from .. import _log
+from .._errors import amount, ignoring
 from . import activity
 from .watch import Watch
 
-FIRST_WARNING = 30.0  # seconds; each later one comes after three times as long
+FIRST_WARNING = 30.0  # seconds
 _MOST_DESCRIBED = 3
+_PY_SPY = "To see where the worker is, run: py-spy dump --pid {}"
 
 
 class Debt(NamedTuple):
@@ -19,21 +25,65 @@ class Debt(NamedTuple):
     batch: int | None
 
 
+def warn(waited: float, explain: Callable[[], str]) -> float:
+    """Returns how long the wait will have lasted when the next warning is due."""
+    with ignoring(Exception):
+        _log.logger.warning(
+            "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks"
+            " the same as a stuck one.\n%s",
+            waited,
+            explain(),
+        )
+    return 3 * waited
+
+
 def explain(watch: Watch, debts: list[Debt]) -> str:
     stats = watch.pool.stats()
-    lines = [_describe(watch, debt) for debt in debts[:_MOST_DESCRIBED]]
+    pids = [watch.workers[debt.worker_id].pid or 0 for debt in debts[:_MOST_DESCRIBED]]
+    lines = []
+    for debt, pid in zip(debts, pids, strict=False):
+        owed = "the start of an epoch" if debt.batch is None else f"batch {debt.batch}"
+        lines.append(f"worker {debt.worker_id} (pid {pid}) owes {owed}. {_describe(watch, pid)}")
     used, reserved = amount(stats.used_bytes), amount(stats.reserved_bytes)
     lines.append(f"The pool has {used} in use of {reserved} reserved.")
-    if debts:
-        pid = watch.workers[debts[0].worker_id].pid
-        lines.append(f"To see where the worker is, run: py-spy dump --pid {pid}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *map(_PY_SPY.format, pids[:1])])
 
 
-def _describe(watch: Watch, debt: Debt) -> str:
-    pid = watch.workers[debt.worker_id].pid or 0
-    owed = "the start of an epoch" if debt.batch is None else f"batch {debt.batch}"
-    words = f"worker {debt.worker_id} (pid {pid}) owes {owed}. {_use_of_cpu(pid)}"
+@contextlib.contextmanager
+def watching_start(
+    watch: Watch, worker_id: int, find_pid: Callable[[], int | None]
+) -> Iterator[None]:
+    """Starting a new interpreter blocks until it has read its dataset, so another thread warns."""
+    has_started, began = threading.Event(), time.monotonic()
+
+    def warn_until_started() -> None:
+        due = FIRST_WARNING
+        while not has_started.wait(began + due - time.monotonic()):
+            waited = time.monotonic() - began
+            due = warn(waited, lambda: _explain_start(watch, worker_id, find_pid()))
+
+    thread = threading.Thread(target=warn_until_started, name="shmpool", daemon=True)
+    try:
+        thread.start()
+        yield
+    finally:
+        has_started.set()
+    thread.join()
+
+
+def _explain_start(watch: Watch, worker_id: int, pid: int | None) -> str:
+    words = (
+        "has not finished starting. For that the trainer pickles the dataset, and the worker"
+        " imports the main script and unpickles it. Keep the script's own work under"
+        ' `if __name__ == "__main__":`.'
+    )
+    if pid is None:  # it has none yet, or only the forkserver knows it
+        return f"worker {worker_id} {words}"
+    return f"worker {worker_id} (pid {pid}) {words} {_describe(watch, pid)}\n{_PY_SPY.format(pid)}"
+
+
+def _describe(watch: Watch, pid: int) -> str:
+    words = _use_of_cpu(pid)
     if (member := watch.pool.member(pid)) is not None:
         words += f" Its state: {activity.describe(member.activity)}."
     if watch.stacks is not None and (stack := watch.stacks.ask(pid)):

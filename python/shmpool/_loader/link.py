@@ -1,7 +1,9 @@
 """Everything that shmpool keeps for one running loader, and the wait for its next result."""
 
+import contextlib
 import functools
 import math
+import multiprocessing
 import os
 import queue
 import time
@@ -9,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core, _errors, _log
+from .. import _core, _errors
 from .._config import Settings
 from .._diagnostics import deaths, stalls
 from .._diagnostics.epochs import EpochLog
@@ -133,13 +135,23 @@ class Link:
                     "Pin memory thread exited unexpectedly\nshmpool: the pin-memory thread died of"
                     f" {cause!r}; its traceback is above."
                 ) from cause
+            explain = functools.partial(stalls.explain, self.watch, debts)
             if now >= deadline and not dead:
                 if iterator._timeout <= 0:
                     return False, None
-                words = f"DataLoader timed out after {iterator._timeout} seconds"
-                raise _error(words, functools.partial(stalls.explain, self.watch, debts))
+                raise _error(f"DataLoader timed out after {iterator._timeout} seconds", explain)
             if now >= self._next_warning and not dead:
-                self._warn_of_stall(now, debts)
+                since = self._waiting_since
+                self._next_warning = since + stalls.warn(now - since, explain)
+
+    def watching_start(
+        self, worker_id: int, find_pid: Callable[[], int | None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """A fork never waits, and is safer without another thread."""
+        method = self.watch.workers[worker_id]._start_method or multiprocessing.get_start_method()  # type: ignore[attr-defined]
+        if method == "fork" or not self.route.settings.diagnose:
+            return contextlib.nullcontext()
+        return stalls.watching_start(self.watch, worker_id, find_pid)
 
     def death(self, worker_id: int, pid: int | None, code: int | None) -> RuntimeError:
         words = deaths.torchs_words(pid, code)
@@ -159,17 +171,6 @@ class Link:
             now + stalls.FIRST_WARNING if self.route.settings.diagnose else math.inf
         )
         return now
-
-    def _warn_of_stall(self, now: float, debts: list[Debt]) -> None:
-        waited = now - self._waiting_since
-        self._next_warning = self._waiting_since + 3 * waited
-        with _errors.ignoring(Exception):
-            _log.logger.warning(
-                "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset"
-                " looks the same as a stuck one.\n%s",
-                waited,
-                stalls.explain(self.watch, debts),
-            )
 
     def _debts(self, iterator: Any) -> list[Debt]:
         if resuming := sorted(self.inbox.yet_to_resume.copy()):

@@ -28,7 +28,7 @@ class EarlyStart:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.stacks is not None:
-            self.stacks.capture_failed_start(self.worker_id)
+            self.stacks.capture_start(self.worker_id)
 
 
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:

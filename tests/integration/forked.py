@@ -83,12 +83,16 @@ def succeeded(pid):
 
 def signal_from_outside(number, pid):
     """Torch's workers exit quietly on a SIGTERM from their trainer, so another process sends it."""
+    has_forked = FORK.Semaphore(0)
 
     def send():
         os.setpgid(0, 0)
+        has_forked.acquire()  # An interrupt inside the caller's fork handlers would be swallowed.
         os.kill(pid, number)
 
-    assert succeeded(fork(send))
+    sender = fork(send)
+    has_forked.release()
+    assert succeeded(sender)
 
 
 def has_ended(pid):

@@ -6,6 +6,7 @@ from typing import Any
 
 import records
 from suites import PAIR, STOCK
+from workloads import TRANSPORT
 
 Group = dict[str, list[dict[str, float]]]  # the runs of each source
 FIGURES = {
@@ -43,6 +44,12 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["### Many kept tensors", holds(results["holds"])]
     if "records" in results:
         parts += ["### SharedList", records.table(results["records"]).strip()]
+    if "counters" in results:
+        row = [
+            TRANSPORT["tokens"].title,
+            "{cost:.1%} ± {error:.1%}".format_map(results["counters"]),
+        ]
+        parts += ["### Counters", table(["Workload", "Batches a second that they cost"], [row])]
     return "\n\n".join(parts) + "\n"
 
 

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import psutil
 from tqdm import tqdm
 
 import chart
+import counters
 import holds
 import records
 import report
@@ -45,12 +47,16 @@ def many_kept() -> list[dict[str, float]]:
         return [run(functools.partial(holds.measure, n)) for n in tqdm(holds.COUNTS, desc="holds")]
 
 
-def shared_records() -> Any:
+def alone(measure: Callable[[], Any]) -> Any:
     with interpreter({}) as run:
-        return run(records.measure)
+        return run(measure)
 
 
-OTHERS = {"holds": many_kept, "records": shared_records}
+OTHERS = {
+    "holds": many_kept,
+    "records": functools.partial(alone, records.measure),
+    "counters": functools.partial(alone, counters.measure),
+}
 
 
 def machine() -> dict[str, Any]:

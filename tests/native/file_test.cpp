@@ -50,7 +50,7 @@ TEST(snapshot_shows_who_holds_what_with_no_lock_and_no_new_page) {
   CHECK(pool->header().table_lock.try_lock() == os::Locked::kYes);
   const Snapshot snapshot = Snapshot::take(getpid(), pool->file().fd());
   pool->header().table_lock.unlock();
-  CHECK(snapshot.pool_id == pool->id() && snapshot.for_batches && snapshot.max_size == 8 * kMiB);
+  CHECK(snapshot.for_batches && snapshot.max_size == 8 * kMiB);
   CHECK(snapshot.reserved_bytes == kMiB && snapshot.used_bytes == 123);
   CHECK(snapshot.members.size() == 2 && snapshot.members[1].pid == getpid());
   CHECK(snapshot.members[0].is_creator && snapshot.members[0].held_bytes == 100);

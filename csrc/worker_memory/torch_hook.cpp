@@ -24,9 +24,18 @@ struct DataPtr {
   ~DataPtr() {}  // NOLINT(modernize-use-equals-default)
 };
 
-// A c10::Allocator has no data, only a pointer into its table of virtual functions. That table
-// starts with an offset and the type, and the destructor takes two entries.
-enum Entry : uint8_t { kDestructor = 2, kAllocate = 4, kIsSimple, kRawDeleter, kCopyData, kKnown };
+// A c10::Allocator has no data, only a pointer to the first function of this table.
+enum Entry : uint8_t {
+  kOffset,
+  kType,
+  kDestructor,
+  kDeletingDestructor,
+  kAllocate,
+  kIsSimple,
+  kRawDeleter,
+  kCopyData,
+  kKnown
+};
 
 struct TorchAllocator {
   void* const* functions;

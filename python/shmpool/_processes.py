@@ -11,7 +11,7 @@ import torch
 import _shmpool_boot
 
 from . import _core, _errors
-from ._loader import iterators
+from ._loader import iterators, worker
 from ._queues import tasks
 from ._runtime import runtime
 from ._transport.attachments import Launch
@@ -36,6 +36,9 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
         process._config["shmpool"] = _shmpool_boot.ChildSettings(
             _plain_choice(), launch.admit_to_sharing_pool
         )
+        process._config.pop("shmpool_worker", None)  # inherited, if this process is a worker
+        if link is not None:  # after the settings, since they are unpickled in this order
+            process._config["shmpool_worker"] = worker.EarlyStart(link.route, worker_id)
         watch = link and link.watching_start(worker_id, lambda: getattr(launch.popen, "pid", None))
         try:
             with watch or contextlib.nullcontext():

@@ -120,6 +120,35 @@ def test_workers_in_new_interpreters_leave_quietly_when_their_trainer_is_killed(
     assert "Traceback" not in err and "Error" not in err
 
 
+class KillsTheTrainerWhenUnpickled:
+    def __init__(self, seconds):
+        self.trainer, self.seconds = os.getpid(), seconds
+
+    def __setstate__(self, state):
+        os.kill(state["trainer"], signal.SIGKILL)
+        time.sleep(state["seconds"])
+
+
+def be_killed_while_a_worker_starts(method, seconds):
+    shmpool.enable(size="4MiB")
+    dataset = Numbered(4)
+    # More than a pipe takes, so the trainer dies with part of it unwritten.
+    dataset.records = [KillsTheTrainerWhenUnpickled(seconds), bytes(MIB)]
+    iter(patient(dataset, num_workers=1, multiprocessing_context=method))
+
+
+@pytest.mark.parametrize("seconds", [100, 0.5], ids=["stuck", "cut_short"])
+@pytest.mark.parametrize(
+    ("method", "diagnose"), [("spawn", "on"), pytest.param("forkserver", "off", marks=LONG)]
+)
+def test_worker_that_is_reading_its_dataset_leaves_quietly_when_its_trainer_is_killed(
+    method, diagnose, seconds
+):
+    options = {"env": {"SHMPOOL_DIAGNOSE": diagnose}, "status": -signal.SIGKILL, "timeout": 45}
+    _, err = call(be_killed_while_a_worker_starts, method, seconds, **options)
+    assert "Traceback" not in err and "Error" not in err
+
+
 def test_workers_outlive_the_thread_that_started_them():
     batches = loader(Numbered(8), persistent_workers=True, multiprocessing_context="fork")
     with ThreadPoolExecutor() as threads:

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from test_stalls import SlowToUnpickle
 
 import shmpool
 from shmpool import __main__ as command
@@ -91,6 +92,21 @@ def test_any_pid_of_a_job_shows_its_pools_and_what_each_worker_is_doing(job):
     assert [processes[stuck][key] for key in facts] == ["worker", 1, "in the dataset", 3]
     assert [processes[idle][key] for key in facts] == ["worker", 0, "idle", None]
     assert 0 < processes[idle]["private_bytes"] < processes[trainer]["private_bytes"]
+
+
+@pytest.mark.usefixtures("pool")
+def test_worker_that_is_reading_its_dataset_is_shown_as_starting(tmp_path):
+    dataset, began = Numbered(4), time.monotonic()
+    dataset.gate = SlowToUnpickle(tmp_path / "open")
+    batches = iter(loader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    try:
+        wait_until((tmp_path / "reached").exists)
+        worker = processes_of(os.getpid())[1][batches._workers[0].pid]
+    finally:
+        dataset.gate.path.touch()
+    assert [worker[key] for key in ("role", "activity", "batch")] == ["worker", "starting", None]
+    assert worker["seconds"] < time.monotonic() - began
+    check_epoch(batches, 4)
 
 
 def test_stopped_job_is_shown_in_plain_text_and_is_not_harmed(job):

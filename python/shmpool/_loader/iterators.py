@@ -130,7 +130,6 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     link.watch.add(worker_id, process)
     runtime.part(_ExitGuard)
     _descriptor.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
-    process._config["shmpool_worker"] = worker.EarlyStart(link.watch.stacks, worker_id)
     arguments.update(data_queue=None, done_event=None)
     process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}
     return link, worker_id

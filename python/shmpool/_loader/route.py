@@ -35,7 +35,7 @@ class DoneEvent:
 
 @dataclasses.dataclass
 class Route:
-    pool: Any  # a Pool; in a spawned worker, its Descriptor until the worker starts
+    pool: Any  # a Pool; in a spawned worker, its Descriptor until the worker joins it
     settings: Settings
     trainer: bytes  # the trainer's slot in the pool
     channel: bytes  # owns the unread batches, so that they outlive their worker

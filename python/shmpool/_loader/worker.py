@@ -2,15 +2,15 @@
 
 import queue
 import signal
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core
+from .. import _core, _errors
 from .._descriptor import Descriptor
 from .._diagnostics import deaths
 from .._diagnostics.activity import Activity
-from .._diagnostics.stacks import Stacks
 from .._runtime import runtime
 from . import records
 from .outbox import Clock, Outbox
@@ -20,15 +20,30 @@ ARGUMENTS = ("collate_fn", "data_queue", "done_event", "index_queue", "init_fn",
 
 
 class EarlyStart:
-    """Unpickled before a spawned worker's dataset, so that a failure there can be reported."""
+    """Unpickled before a spawned worker's dataset, which may fail, or outlast the trainer."""
 
-    def __init__(self, stacks: Stacks | None, worker_id: int) -> None:
-        self.stacks, self.worker_id = stacks, worker_id
+    def __init__(self, route: Route, worker_id: int) -> None:
+        self.route, self.worker_id = route, worker_id
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self.stacks is not None:
-            self.stacks.capture_start(self.worker_id)
+        route = self.route
+        if route.stacks is not None:
+            route.stacks.capture_start(self.worker_id)
+        with _errors.ignoring(Exception):  # the worker tries again once it can send the error
+            _serve(route, self.worker_id)
+            stock = sys.excepthook
+            # A trainer that dies leaves the dataset's pickle cut short, which is not worth a word.
+            sys.excepthook = lambda *failure: (
+                stock(*failure) if route.pool.process_lives(route.trainer) else None
+            )
+
+
+def _serve(route: Route, worker_id: int) -> Clock:
+    """Join the pool. From then on, this process ends soon after the trainer."""
+    if isinstance(route.pool, Descriptor):
+        route.pool = _core.Pool.attach(runtime.headroom(), route.pool.fd)
+    return Clock(route.pool.serve(route.trainer, worker_id))
 
 
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
@@ -72,12 +87,9 @@ class _Worker:
         if route.stacks is not None:
             route.stacks.capture(worker_id)
         try:
-            if isinstance(route.pool, Descriptor):
-                route.pool = _core.Pool.attach(headroom, route.pool.fd)
-            member = route.pool.serve(route.trainer, worker_id)
+            self.outbox.clock = _serve(route, worker_id)
         except _core.Shortage as shortage:
             raise runtime.no_room(shortage, "add a worker to the pool", 0) from None
-        self.outbox.clock = Clock(member)
         self.outbox.role = runtime.become_worker(route.pool, route.settings.directory)
         self._has_started = True
         for remark in _core.start_worker_memory(headroom, route.settings.worker_cache):

@@ -33,18 +33,19 @@ class _Packed(NamedTuple):
 
 
 class Clock:
-    """Notes each change of activity in the pool's header, and adds up the time of each."""
+    """Notes each change of activity in the pool's header. For the log, it adds up their times."""
 
-    def __init__(self, member: _core.Member) -> None:
-        self.member = member
+    def __init__(self, member: _core.Member, log: bool) -> None:
+        self.member, self._log = member, log
         self.batch = -1
         self.spent = [0] * len(Activity)
         self._activity, self._since = Activity.STARTING, member.note(Activity.STARTING, -1)
 
     def switch(self, activity: Activity) -> None:
         now = self.member.note(activity, self.batch)
-        self.spent[self._activity] += now - self._since
-        self._activity, self._since = activity, now
+        if self._log:
+            self.spent[self._activity] += now - self._since
+            self._activity, self._since = activity, now
 
 
 class Outbox:
@@ -145,10 +146,10 @@ class Outbox:
         return advice.heaviest_pickled_type(batch) if self._large_pickles % 16 == 1 else None
 
     def _cost(self, packed: _Packed) -> tuple[Any, ...]:
-        clock, packer = self.clock, packed.packer
-        clock.switch(Activity.IDLE)
         if not self._route.settings.log:
             return ()
+        clock, packer = self.clock, packed.packer
+        clock.switch(Activity.IDLE)  # adds up the time of sending
         spent, clock.spent = clock.spent, [0] * len(Activity)
         cost = Cost(
             spent[Activity.DATASET],

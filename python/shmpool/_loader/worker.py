@@ -43,7 +43,7 @@ def _serve(route: Route, worker_id: int) -> Clock:
     """Join the pool. From then on, this process ends soon after the trainer."""
     if isinstance(route.pool, Descriptor):
         route.pool = _core.Pool.attach(runtime.headroom(), route.pool.fd)
-    return Clock(route.pool.serve(route.trainer, worker_id))
+    return Clock(route.pool.serve(route.trainer, worker_id), route.settings.log)
 
 
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
@@ -122,6 +122,8 @@ class _Worker:
             _core.end_batch()
             clock.batch = task[0]
             clock.switch(Activity.DATASET)
+        else:  # an epoch starts, or the loader ends
+            clock.switch(Activity.IDLE)
         return task
 
     def __getattr__(self, name: str) -> Any:

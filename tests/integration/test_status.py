@@ -109,6 +109,18 @@ def test_worker_that_is_reading_its_dataset_is_shown_as_starting(tmp_path):
     check_epoch(batches, 4)
 
 
+class LooksAtItself(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([processes_of(os.getpid())[1][os.getpid()]["activity"]])
+
+
+@pytest.mark.usefixtures("pool")
+def test_worker_that_opens_an_iterable_dataset_is_shown_as_starting_in_every_epoch():
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    epoch = loader(LooksAtItself(), None, **options)
+    assert [*epoch, *epoch, *epoch] == ["starting"] * 3
+
+
 def test_stopped_job_is_shown_in_plain_text_and_is_not_harmed(job):
     trainer, (_, stuck), pipe = job
     wait_until(lambda: processes_of(trainer)[1][stuck]["batch"] == 3)

@@ -67,7 +67,8 @@ class Outbox:
             self._fail(index, batch)
             return
         try:
-            self.clock.switch(Activity.SENDING)
+            if index is not None:  # the rest say that an epoch starts, and are sent once it has
+                self.clock.switch(Activity.SENDING)
             packer = batches.pack(item)
             self._packed = _Packed(index, packer, self._look_into(packer, batch))
         except Exception:

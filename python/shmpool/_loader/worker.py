@@ -122,8 +122,8 @@ class _Worker:
             _core.end_batch()
             clock.batch = task[0]
             clock.switch(Activity.DATASET)
-        else:  # an epoch starts, or the loader ends
-            clock.switch(Activity.IDLE)
+        else:  # the loader ends, or another epoch begins
+            clock.switch(Activity.IDLE if task is None else Activity.STARTING)
         return task
 
     def __getattr__(self, name: str) -> Any:

@@ -26,6 +26,7 @@ from support import (
 
 PLAIN = TESTS / "integration/programs/plain.py"
 HALF_A_BATCH = 32 * 3 * 224 * 224 * 4
+EXAMPLE = (ROOT / "examples/train_photos.py", "--epochs", 2)
 ON = {"SHMPOOL": "1"}
 CAN_MOVE = _compat.MOVES_IN_PLACE or _compat.MOVES_ONLY_IF_UNSEEN
 
@@ -57,12 +58,19 @@ def test_pool_placed_in_a_small_dev_shm_says_so(collate, size, request_):
 
 def test_example_trains_in_a_small_dev_shm_with_stocks_losses():
     def losses(**options):
-        out, _ = python(ROOT / "examples/train_photos.py", "--epochs", 2, **options)
+        out, _ = python(*EXAMPLE, **options)
         return re.findall(r"loss (\S+)", out)
 
     first, last = pooled = losses(env=ON, within=small_shm())
     assert float(last) < float(first) and pooled == losses()
-    assert losses(within=small_shm(), status=1) == []
+
+
+def test_example_runs_short_of_a_small_dev_shm_on_stock(tmp_path):
+    """Stock hangs if its feeder thread is the one that runs short, so its end is not awaited."""
+    first_news = """grep -Em1 'loss [0-9]|No space left|shared memory' <(exec "$@" 2>&1)"""
+    within = [*small_shm(), "bash", "-c", first_news, "-"]
+    out, _ = python(*EXAMPLE, env={"TMPDIR": str(tmp_path)}, within=within)
+    assert "No space left" in out or "shared memory" in out
 
 
 def spawn_with_a_large_dataset():

@@ -67,7 +67,7 @@ def test_example_trains_in_a_small_dev_shm_with_stocks_losses():
 
 def test_example_runs_short_of_a_small_dev_shm_on_stock(tmp_path):
     """Stock hangs if its feeder thread is the one that runs short, so its end is not awaited."""
-    first_news = """grep -Em1 'loss [0-9]|No space left|shared memory' <(exec "$@" 2>&1)"""
+    first_news = """grep -aEm1 'loss [0-9]|No space left|shared memory' <(exec "$@" 2>&1)"""
     within = [*small_shm(), "bash", "-c", first_news, "-"]
     out, _ = python(*EXAMPLE, env={"TMPDIR": str(tmp_path)}, within=within)
     assert "No space left" in out or "shared memory" in out

@@ -176,3 +176,14 @@ def test_programs_that_a_trainer_or_a_worker_runs_inherit_no_descriptor():
         return "shmpool" in os.popen("ls -l /proc/self/fd; echo").read(), shared.nbytes()
 
     assert inherited(0) == next(iter(items(inherited))) == (False, 100)
+
+
+def test_persistent_worker_that_cannot_join_the_pool_names_the_cause_in_every_epoch(monkeypatch):
+    def refuse(*_):
+        raise OSError("the pool cannot be mapped")
+
+    monkeypatch.setattr("shmpool._loader.worker._serve", refuse)
+    epoch = items(pattern, 2, persistent_workers=True, timeout=20)
+    for _ in range(3):
+        with pytest.raises(OSError, match="the pool cannot be mapped"):
+            list(epoch)

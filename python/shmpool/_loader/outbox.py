@@ -54,17 +54,19 @@ class Outbox:
         self._requests = itertools.count(1)
         self._packed: _Packed | None = None
         self._large_pickles = 0
-        # Both are set once the worker has started. If that fails, it sends only the error.
+        # Both are set once the worker has started. If that fails, it sends only start_failure.
         self.clock: Clock
         self.role: WorkerRole
+        self.start_failure: ExceptionWrapper | None = None
 
     def put(self, item: tuple[Any, Any]) -> None:
         self.flush()
         key, result = item
         index = key if isinstance(key, int) else None
         batch = result[0] if self._route.with_state and index is not None else result
-        if isinstance(batch, ExceptionWrapper):
-            self._fail(index, batch)
+        failure = batch if isinstance(batch, ExceptionWrapper) else self.start_failure
+        if failure is not None:
+            self._fail(index, failure)
             return
         try:
             if index is not None:  # the rest say that an epoch starts, and are sent once it has

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from torch._utils import ExceptionWrapper
+
 from .. import _core, _errors
 from .._descriptor import Descriptor
 from .._diagnostics import deaths
@@ -81,16 +83,13 @@ class _Worker:
 
     def start(self, worker_id: int) -> None:
         """Run as the worker's ``init_fn``, whose errors torch delivers as the first batch."""
-        route, headroom = self._route, runtime.headroom()
-        # Torch has just installed handlers. Its one for SIGTERM would hide that signal's name.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if route.stacks is not None:
-            route.stacks.capture(worker_id)
         try:
-            self.outbox.clock = _serve(route, worker_id)
-        except _core.Shortage as shortage:
-            raise runtime.no_room(shortage, "add a worker to the pool", 0) from None
-        self.outbox.role = runtime.become_worker(route.pool, route.settings.directory)
+            route, headroom = self._route, runtime.headroom()
+            self._join(worker_id)
+        except Exception:
+            where = f"in DataLoader worker process {worker_id}"
+            self.outbox.start_failure = ExceptionWrapper(where=where)
+            raise
         self._has_started = True
         for remark in _core.start_worker_memory(headroom, route.settings.worker_cache):
             if route.settings.log:
@@ -128,6 +127,18 @@ class _Worker:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._indices, name)
+
+    def _join(self, worker_id: int) -> None:
+        route = self._route
+        # Torch has just installed handlers. Its one for SIGTERM would hide that signal's name.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if route.stacks is not None:
+            route.stacks.capture(worker_id)
+        try:
+            self.outbox.clock = _serve(route, worker_id)
+        except _core.Shortage as shortage:
+            raise runtime.no_room(shortage, "add a worker to the pool", 0) from None
+        self.outbox.role = runtime.become_worker(route.pool, route.settings.directory)
 
     def _wait(self, deadline: float | None) -> None:
         while not self._has_indices.within(0.5):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import shmpool
 from measure import isolated, read_every_page
-from shmpool._loader.outbox import Clock
+from shmpool._diagnostics.clock import Clock
 from workloads import TRANSPORT, Repeated
 
 WORKLOAD = TRANSPORT["tokens"]

@@ -3,15 +3,12 @@
 #include "pool/pool.h"
 
 #include "bindings/storages.h"
-#include "pool/snapshot.h"
-#include "worker_memory/allocator.h"
 #include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
 namespace {
 
 using namespace py::literals;
-using PoolClass = py::class_<Pool, std::shared_ptr<Pool>>;
 
 void bind_lifetime(PoolClass& pool) {
   pool.def_static(
@@ -82,43 +79,6 @@ void bind_owners(PoolClass& pool) {
       });
 }
 
-// A member's entry in the header, which stays mapped for as long as the pool does.
-void bind_workers(py::module_& module, PoolClass& pool) {
-  py::class_<Member>(module, "Member")
-      .def("note",
-           [](Member& self, uint64_t activity, int64_t batch) {
-             self.activity = activity;
-             self.batch = batch;
-             return self.since = os::now();
-           })
-      .def_property_readonly("activity", [](const Member& self) { return self.activity.load(); })
-      .def_property_readonly("batch", [](const Member& self) { return self.batch.load(); })
-      .def_property(
-          "answer", [](const Member& self) { return self.answer.load(); },
-          [](Member& self, uint64_t answer) { self.answer = answer; });
-
-  const auto find_worker = [](Pool& self, int pid) -> Member* {
-    for (Slot slot = 0; slot < self.header().ledger.slots; ++slot) {
-      Member& member = self.header().members[slot];
-      if (member.pid == pid && self.header().ledger.serials[slot] != 0) return &member;
-    }
-    return nullptr;
-  };
-  const auto serve = [](Pool& self, std::string_view trainer, int worker_id) {
-    Member& member = self.header().members[self.this_process().id];
-    member.worker_id = worker_id;
-    housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), worker_memory::tend);
-    return &member;
-  };
-  pool.def("member", find_worker, py::return_value_policy::reference_internal)
-      .def("serve", serve, py::return_value_policy::reference_internal)
-      .def("begin_collate", [](Pool& self, uint64_t spare) {
-        collate_blocks::begin(self.shared_from_this(), spare);
-      });
-  module.def("end_collate", &collate_blocks::end);
-  module.def("start_housekeeping", &housekeeping::start);
-}
-
 void bind_figures(const py::module_& module) {
   py::class_<Sizes>(module, "Sizes")
       .def(py::init<uint64_t, std::optional<uint64_t>, bool>(), "size"_a, "max_size"_a,
@@ -129,22 +89,6 @@ void bind_figures(const py::module_& module) {
       .def_readonly("peak_used_bytes", &Stats::peak_used_bytes)
       .def_readonly("live_blocks", &Stats::live_blocks)
       .def_readonly("allocations", &Stats::allocations);
-  py::class_<MemberSnapshot>(module, "MemberSnapshot")
-      .def_readonly("pid", &MemberSnapshot::pid)
-      .def_readonly("worker_id", &MemberSnapshot::worker_id)
-      .def_readonly("is_creator", &MemberSnapshot::is_creator)
-      .def_readonly("activity", &MemberSnapshot::activity)
-      .def_readonly("since", &MemberSnapshot::since)
-      .def_readonly("batch", &MemberSnapshot::batch)
-      .def_readonly("held_bytes", &MemberSnapshot::held_bytes);
-  py::class_<Snapshot>(module, "Snapshot")
-      .def_static("take", &Snapshot::take)
-      .def_readonly("for_batches", &Snapshot::for_batches)
-      .def_readonly("max_size", &Snapshot::max_size)
-      .def_readonly("reserved_bytes", &Snapshot::reserved_bytes)
-      .def_readonly("used_bytes", &Snapshot::used_bytes)
-      .def_readonly("peak_used_bytes", &Snapshot::peak_used_bytes)
-      .def_readonly("members", &Snapshot::members);
 }
 
 }  // namespace
@@ -155,7 +99,11 @@ void bind_pool(py::module_& module) {
   bind_lifetime(pool);
   bind_memory(pool);
   bind_owners(pool);
-  bind_workers(module, pool);
+  pool.def("begin_collate", [](Pool& self, uint64_t spare) {
+    collate_blocks::begin(self.shared_from_this(), spare);
+  });
+  module.def("end_collate", &collate_blocks::end);
+  bind_monitor(module, pool);
 }
 
 }  // namespace shmpool

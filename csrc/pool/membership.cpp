@@ -120,10 +120,7 @@ Pool::ProcessSlot Pool::take_slot() {
     taken.lock = file().reopen();
     taken.anchor = std::make_unique<os::Mapping>(taken.lock, os::page_size(), os::page_size());
     taken.lock.lock_byte(slot);
-    Member& member = header().members[slot];
-    member.pid = 0;
-    member.worker_id = -1;
-    member.activity = member.answer = 0;
+    header().members[slot].reset();
     ledger_.occupy(slot);
     taken.owner = ledger_.process(slot);
     return taken;

@@ -16,6 +16,7 @@
 #include "ledger/ledger.h"
 #include "limits/headroom.h"
 #include "os/os.h"
+#include "pool/member.h"
 
 namespace shmpool {
 
@@ -42,16 +43,6 @@ struct Layout {
   // Throws ForeignFile unless the file is a pool that this release can use.
   static Layout read(const os::File& file);
   [[noreturn]] void throw_too_small() const;
-};
-
-// What a process shows of itself to its trainer and to `shmpool status`. No hold depends on it.
-struct Member {
-  std::atomic<int32_t> pid;
-  std::atomic<int32_t> worker_id;  // -1 if it is not a worker
-  std::atomic<uint64_t> activity;  // a number that Python gives meaning to
-  std::atomic<uint64_t> since;     // on os::now()'s clock
-  std::atomic<int64_t> batch;
-  std::atomic<uint64_t> answer;  // the trainer's reply to a worker that waits for room
 };
 
 struct Header {

@@ -4,9 +4,8 @@ import logging
 import math
 import multiprocessing.util
 import os
+import sys
 from collections.abc import Callable
-
-import torch
 
 from . import _core
 from ._config import Settings
@@ -49,6 +48,7 @@ def report_pool(pool: _core.Pool, settings: Settings) -> None:
 
 def process_name() -> str:
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = str(torch.distributed.get_rank())
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        rank = str(distributed.get_rank())
     return f"shmpool (rank {rank})" if rank else "shmpool"

@@ -5,7 +5,7 @@ import math
 import pickle
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -22,17 +22,19 @@ TICK = 0.1  # seconds between looks at the workers, while there is nothing to re
 
 
 class Inbox:
-    def __init__(
-        self, reader: records.Reader, route: Route, room: Room, needed: Callable[[], int | None]
-    ) -> None:
-        self._reader, self._route, self._room, self._needed = reader, route, room, needed
+    def __init__(self, reader: records.Reader, route: Route, room: Room) -> None:
+        self._reader, self._route, self._room = reader, route, room
         self._own: collections.deque[Any] = collections.deque()
         self._delivery: codec.Delivery | None = None  # of the reader's next record
         self.on_cost: Callable[[int, Cost], None] | None = None
-        self.sizes: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
         self.yet_to_resume: set[int] = set()  # workers that still send an earlier epoch's batches
         self.found_empty_at = 0.0
         self.pin_error: BaseException | None = None
+
+    def resume(self, worker_ids: Iterable[int]) -> None:
+        """Another epoch begins, and these workers have yet to hear of it."""
+        self.yet_to_resume.update(worker_ids)
+        self._room.sizes.clear()
 
     def put(self, item: object) -> None:
         """The trainer's own message, which wakes the pin-memory thread."""
@@ -79,7 +81,7 @@ class Inbox:
         if self.yet_to_resume:
             self._room.turn_all_away()
         else:
-            self._room.answer(self._needed())
+            self._room.answer()
 
     def _hear(self, worker_id: int, record: records.Blocked | records.Remark) -> None:
         if isinstance(record, records.Blocked):
@@ -124,7 +126,7 @@ class Inbox:
             self._delivery = codec.Delivery(message)
         item = self._delivery.open()
         if record.index is not None and not self.yet_to_resume:
-            self.sizes.append((record.index, self._delivery.nbytes))
+            self._room.sizes.append((record.index, self._delivery.nbytes))
             if self.on_cost is not None:
                 self.on_cost(worker_id, Cost(*record.cost))
         return item

@@ -40,7 +40,6 @@ class Link:
 
     def __init__(self, iterator: Any, pool: _core.Pool, settings: Settings, with_state: bool):
         self.watch = Watch(pool, settings.diagnose)
-        self._iterator = reference = weakref.ref(iterator)
         self._channel: _core.Block | None = pool.open_channel()
         reader = records.Reader()
         self.route = Route(
@@ -54,8 +53,8 @@ class Link:
             unread=iterator._worker_result_queue._sem,
             with_state=with_state,
         )
-        room = Room(self.watch, settings, lambda: _parked_bytes(pool))
-        self.inbox = Inbox(reader, self.route, room, lambda: _needed(reference()))
+        self.room = Room(self.watch, settings, iterator)
+        self.inbox = Inbox(reader, self.route, self.room)
         self._pressure = Pressure(self.watch) if settings.diagnose else None
         self._log = EpochLog(self.watch, iterator._dataset) if settings.log else None
         self._pid = os.getpid()
@@ -75,8 +74,7 @@ class Link:
 
     def begin_epoch(self) -> None:
         if self._has_begun:
-            self.inbox.yet_to_resume.update(self.watch.workers)
-            self.inbox.sizes.clear()
+            self.inbox.resume(self.watch.workers)
             if self._log is not None:
                 self._log.begin(time.monotonic())
         self._has_begun = True
@@ -157,14 +155,6 @@ class Link:
         words = deaths.torchs_words(pid, code)
         return _error(words, lambda: deaths.explain(self.watch, worker_id, pid, code))
 
-    def parked_bytes(self) -> int:
-        """Of the batches that came out of turn, which the iterator is keeping for later."""
-        iterator = self._iterator()
-        if iterator is None or iterator._pin_memory:  # pinned batches have left the pool
-            return 0
-        sizes, tasks = dict(self.inbox.sizes.copy()), getattr(iterator, "_task_info", {}).copy()
-        return sum(sizes.get(index, 0) for index, task in tasks.items() if len(task) > 1)
-
     def _begin_waiting(self) -> float:
         now = self._waiting_since = time.monotonic()
         self._next_warning = (
@@ -181,17 +171,6 @@ class Link:
         if not debts:  # torchdata's workers also answer when they have started
             return [Debt(worker_id, None) for worker_id in self.watch.workers]
         return debts[:1] if getattr(iterator, "_in_order", True) else debts
-
-
-def _needed(iterator: Any) -> int | None:
-    """The batch that must come first. The pin-memory thread takes any out of the pool at once."""
-    in_order = getattr(iterator, "_in_order", True) and not getattr(iterator, "_pin_memory", True)
-    return iterator._rcvd_idx if in_order else None
-
-
-def _parked_bytes(pool: _core.Pool) -> int:
-    links = filter(None, map(Link.of, runtime.part(Iterators).alive()))
-    return sum(link.parked_bytes() for link in links if link.route.pool is pool)
 
 
 def _error(words: str, explain: Callable[[], str]) -> RuntimeError:

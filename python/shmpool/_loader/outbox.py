@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from torch._utils import ExceptionWrapper
 
 from .. import _core
-from .._diagnostics import advice
-from .._diagnostics.activity import Activity, Cost
+from .._diagnostics.activity import Activity
+from .._diagnostics.clock import Clock
 from .._runtime import WorkerRole, runtime
 from .._transport import batches, codec
 from . import records
@@ -29,23 +29,6 @@ from .route import Route
 class _Packed(NamedTuple):
     index: int | None  # type: ignore[assignment]
     packer: _core.Packer
-    pickled_type: str | None
-
-
-class Clock:
-    """Notes each change of activity in the pool's header. For the log, it adds up their times."""
-
-    def __init__(self, member: _core.Member, log: bool) -> None:
-        self.member, self._log = member, log
-        self.batch = -1
-        self.spent = [0] * len(Activity)
-        self._activity, self._since = Activity.STARTING, member.note(Activity.STARTING, -1)
-
-    def switch(self, activity: Activity) -> None:
-        now = self.member.note(activity, self.batch)
-        if self._log:
-            self.spent[self._activity] += now - self._since
-            self._activity, self._since = activity, now
 
 
 class Outbox:
@@ -53,11 +36,20 @@ class Outbox:
         self._route, self._worker_id, self._must_stop = route, worker_id, must_stop
         self._requests = itertools.count(1)
         self._packed: _Packed | None = None
-        self._large_pickles = 0
         # Both are set once the worker has started. If that fails, it sends only start_failure.
         self.clock: Clock
         self.role: WorkerRole
         self.start_failure: ExceptionWrapper | None = None
+
+    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+        if runtime.worker is not self.role:  # in a process that the dataset has forked
+            return collate_fn(samples)
+        self.clock.switch(Activity.COLLATE)
+        self.role.pool.begin_collate(self.role.spare())
+        try:
+            return collate_fn(samples)
+        finally:
+            _core.end_collate()
 
     def put(self, item: tuple[Any, Any]) -> None:
         self.flush()
@@ -72,7 +64,8 @@ class Outbox:
             if index is not None:  # the rest say that an epoch starts, and are sent once it has
                 self.clock.switch(Activity.SENDING)
             packer = batches.pack(item)
-            self._packed = _Packed(index, packer, self._look_into(packer, batch))
+            self.clock.look_into(batch, packer.pickled_bytes)
+            self._packed = _Packed(index, packer)
         except Exception:
             self._fail(index, self._wrapper())
 
@@ -94,7 +87,8 @@ class Outbox:
         except Exception:
             self._fail(packed.index, self._wrapper(), size)
             return
-        self._send(records.Sent(packed.index, tuple(message), self._cost(packed)))
+        cost = self.clock.cost(packer.uncopied_bytes, packer.copied_bytes, packer.pickled_bytes)
+        self._send(records.Sent(packed.index, tuple(message), cost))
 
     def remark(self, text: str) -> None:
         self._write(records.Remark(text))
@@ -140,31 +134,6 @@ class Outbox:
                     self._write(records.Blocked(index, request, packer.size(), shortage.limit))
             time.sleep(min(0.0005 + (time.monotonic() - began) / 20, 0.02))
         return False
-
-    def _look_into(self, packer: _core.Packer, batch: object) -> str | None:
-        """Pickling a second time is slow, so it is done for few batches, and only for the log."""
-        if not self._route.settings.log or packer.pickled_bytes < advice.LARGE_PICKLE:
-            return None
-        self._large_pickles += 1
-        return advice.heaviest_pickled_type(batch) if self._large_pickles % 16 == 1 else None
-
-    def _cost(self, packed: _Packed) -> tuple[Any, ...]:
-        if not self._route.settings.log:
-            return ()
-        clock, packer = self.clock, packed.packer
-        clock.switch(Activity.IDLE)  # adds up the time of sending
-        spent, clock.spent = clock.spent, [0] * len(Activity)
-        cost = Cost(
-            spent[Activity.DATASET],
-            spent[Activity.COLLATE],
-            spent[Activity.SENDING],
-            spent[Activity.WAITING],
-            packer.uncopied_bytes,
-            packer.copied_bytes,
-            packer.pickled_bytes,
-            packed.pickled_type,
-        )
-        return tuple(cost)
 
     def _wrapper(self) -> ExceptionWrapper:
         where = f"while DataLoader worker process {self._worker_id} was sending a batch"

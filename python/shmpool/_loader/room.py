@@ -5,9 +5,11 @@ answered when the trainer needs that very batch. So a full pool slows a loader d
 comes only when waiting cannot help.
 """
 
+import collections
 import gc
 import time
-from collections.abc import Callable
+import weakref
+from typing import Any
 
 from .. import _core, _errors
 from .._config import Settings
@@ -18,9 +20,15 @@ from .records import Answer, Blocked
 _GRACE = 1.0  # seconds in which another thread of the program may still let go of a batch
 
 
+class _Rooms(weakref.WeakSet["Room"]):
+    """Those of all this process's loaders."""
+
+
 class Room:
-    def __init__(self, watch: Watch, settings: Settings, parked_bytes: Callable[[], int]) -> None:
-        self._watch, self._settings, self._parked_bytes = watch, settings, parked_bytes
+    def __init__(self, watch: Watch, settings: Settings, iterator: Any) -> None:
+        self._watch, self._settings, self._iterator = watch, settings, weakref.ref(iterator)
+        runtime.part(_Rooms).add(self)
+        self.sizes: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
         self.blocked: dict[int, Blocked] = {}
         self._answered: Blocked | None = None
         self._deadline: float | None = None  # for the batch that is needed; None after a success
@@ -31,8 +39,8 @@ class Room:
             self._deadline = None
             self._warn(blocked)
 
-    def answer(self, needed: int | None) -> None:
-        """The trainer is waiting for batch `needed`, or for any if that is None."""
+    def answer(self) -> None:
+        needed = _needed(self._iterator())
         waiting = [each for each in self.blocked.items() if needed in (None, each[1].index)]
         if not waiting:
             return
@@ -96,11 +104,27 @@ class Room:
         return self._held_in_pool() + self._held_around() + blocked.size <= most
 
     def _held_in_pool(self) -> int:
-        return max(0, self._watch.pool.received_bytes() - self._parked_bytes())
+        pool = self._watch.pool
+        rooms = [room for room in runtime.part(_Rooms) if room._watch.pool is pool]
+        return max(0, pool.received_bytes() - sum(room._parked_bytes() for room in rooms))
+
+    def _parked_bytes(self) -> int:
+        """Of the batches that came out of turn, which the iterator is keeping for later."""
+        iterator = self._iterator()
+        if iterator is None or iterator._pin_memory:  # pinned batches have left the pool
+            return 0
+        sizes, tasks = dict(self.sizes.copy()), getattr(iterator, "_task_info", {}).copy()
+        return sum(sizes.get(index, 0) for index, task in tasks.items() if len(task) > 1)
 
     def _held_around(self) -> int:
         """At most this much of the batches that went through the sharing pool is still kept."""
         return min(self._gone_around, max(0, _received(runtime.sharing_pool) - self._shared_before))
+
+
+def _needed(iterator: Any) -> int | None:
+    """The batch that must come first. The pin-memory thread takes any out of the pool at once."""
+    in_order = getattr(iterator, "_in_order", True) and not getattr(iterator, "_pin_memory", True)
+    return iterator._rcvd_idx if in_order else None
 
 
 def _received(pool: _core.Pool | None) -> int:

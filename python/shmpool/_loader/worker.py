@@ -13,9 +13,10 @@ from .. import _core, _errors
 from .._descriptor import Descriptor
 from .._diagnostics import deaths
 from .._diagnostics.activity import Activity
+from .._diagnostics.clock import Clock
 from .._runtime import runtime
 from . import records
-from .outbox import Clock, Outbox
+from .outbox import Outbox
 from .route import Route
 
 ARGUMENTS = ("collate_fn", "data_queue", "done_event", "index_queue", "init_fn", "worker_id")
@@ -98,15 +99,7 @@ class _Worker:
             self._init_fn(worker_id)
 
     def collate(self, samples: Any) -> Any:
-        clock, role = self.outbox.clock, self.outbox.role
-        if runtime.worker is not role:  # in a process that the dataset has forked
-            return self._collate_fn(samples)
-        clock.switch(Activity.COLLATE)
-        role.pool.begin_collate(role.spare())
-        try:
-            return self._collate_fn(samples)
-        finally:
-            _core.end_collate()
+        return self.outbox.collate(self._collate_fn, samples)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._has_started:

@@ -6,34 +6,20 @@ Patches stay for good, and pass straight through while the pool is off.
 
 import functools
 import inspect
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
 
 from torch.utils.data._utils import collate
 
-from . import _compat, _processes, _storage
-from ._loader import iterators, worker
-from ._queues import pipes, queues, tasks
-from ._runtime import runtime
-from ._transport import sharing
-
-
-class Patch(NamedTuple):
-    name: str  # written as _compat.py describes
-    make: Callable[[Any], Any] | None  # from the original; None if it is applied elsewhere
-    why: str
-    needs: tuple[str, ...] = ()
-    applies: bool = True
-
-
-def _within(owner: str, names: str) -> tuple[str, ...]:
-    return tuple(owner + name for name in names.split())
-
+from .. import _compat, _processes, _storage
+from .._loader import worker
+from .._queues import pipes, queues, tasks
+from .._runtime import runtime
+from .._transport import sharing
+from . import launch, loader, watching
+from .patch import Patch, within
 
 _STORAGE = "torch:UntypedStorage."
 _REDUCTIONS = "torch.multiprocessing.reductions:"
-_BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _QUEUE = "multiprocessing.queues:Queue"
 
@@ -43,13 +29,13 @@ PATCHES = (
         None,
         "Accepts the name `shmpool`. Its code is swapped in place, for scripts that imported it"
         " by name before they imported shmpool.",
-        _within("torch.multiprocessing:", "_all_sharing_strategies _sharing_strategy"),
+        within("torch.multiprocessing:", "_all_sharing_strategies _sharing_strategy"),
     ),
     Patch(
         _STORAGE + "_new_shared",
         _storage.new_shared,
         "Makes a new shared storage in a pool.",
-        _within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
+        within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
     ),
     Patch(
         _STORAGE + "share_memory_",
@@ -88,7 +74,7 @@ PATCHES = (
         "Sends a storage as a handle.",
         (
             _STORAGE + "_shared_incref",
-            *_within(_REDUCTIONS, "shared_cache rebuild_storage_filename"),
+            *within(_REDUCTIONS, "shared_cache rebuild_storage_filename"),
         ),
     ),
     Patch(
@@ -97,8 +83,8 @@ PATCHES = (
         "Sends all the tensors of a message under one handle.",
         (
             "multiprocessing.reduction:ForkingPickler._extra_reducers",
-            *_within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
-            *_within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
+            *within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
+            *within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
         ),
     ),
     Patch("multiprocessing.connection:Pipe", pipes.with_channels, "Opens the pipe's channels."),
@@ -124,23 +110,23 @@ PATCHES = (
         "Pickles on the caller's thread, so that a shortage is raised there.",
         (
             "multiprocessing.queues:_ForkingPickler",
-            *_within("threading:Condition#", "_lock _waiters"),
-            *_within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
-            *_within(_QUEUE + "#", "_reader _writer _sem _wlock _closed _close"),
-            *_within(_QUEUE + "#", "_thread _buffer _notempty"),
+            *within("threading:Condition#", "_lock _waiters"),
+            *within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
+            *within(_QUEUE + "#", "_reader _writer _sem _wlock _closed _close"),
+            *within(_QUEUE + "#", "_thread _buffer _notempty"),
         ),
     ),
     Patch(
         "multiprocessing.queues:JoinableQueue.put",
         queues.putting,
         "Does the same.",
-        _within("multiprocessing.queues:JoinableQueue#", "_cond _unfinished_tasks"),
+        within("multiprocessing.queues:JoinableQueue#", "_cond _unfinished_tasks"),
     ),
     Patch(
         "multiprocessing.queues:SimpleQueue.put",
         queues.simple_putting,
         "Makes the channel the owner of the message.",
-        _within("concurrent.futures.process:", "_CallItem _ResultItem"),
+        within("concurrent.futures.process:", "_CallItem _ResultItem"),
     ),
     Patch(
         "multiprocessing.pool:Pool._handle_tasks",
@@ -161,13 +147,11 @@ PATCHES = (
         (
             "multiprocessing.pool:worker",
             "multiprocessing.context:Process._start_method",
-            *_within(
-                "multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"
-            ),
+            *within("multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"),
             *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
-            *_within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
+            *within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
             "multiprocessing.synchronize:Event#_flag",
-            *_within("multiprocessing.synchronize:Semaphore#", "_semlock _get_value"),
+            *within("multiprocessing.synchronize:Semaphore#", "_semlock _get_value"),
             _QUEUE + "#_is_zero",
             "multiprocessing.connection:_WaitSelector",
             "torch._utils:ExceptionWrapper.reraise",
@@ -180,41 +164,14 @@ PATCHES = (
         ("multiprocessing.popen_spawn_posix:Popen#_fds",),
     ),
     Patch(
-        _BASE_ITERATOR + ".__init__",
-        iterators.noting_iterator,
-        "Decides, once for each iterator, whether it uses the pool.",
-        _within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
-    ),
-    Patch(_BASE_ITERATOR + "._reset", iterators.resetting, "Notes the start of an epoch."),
-    Patch(_BASE_ITERATOR + ".__next__", iterators.timing, "Notes how long the loop waits."),
-    Patch(
-        _ITERATOR + "._try_get_data",
-        None,
-        "Waits for a result, and names the cause of a death or a stall. The same method of"
-        " another class of iterator, such as torchdata's, is patched on its first use.",
-        _within(_ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
-    ),
-    Patch(
-        _ITERATOR + "._shutdown_workers",
-        None,
-        "Drops the unread batches. Other classes of iterator are patched in the same way.",
-    ),
-    Patch(
         "torch.utils.data._utils.collate:collate_tensor_fn",
         _storage.stacking,
         "Makes default collate's output in the pool, in fewer steps than through `_new_shared`.",
         ("torch.utils.data._utils.collate:default_collate_fn_map",),
     ),
-    Patch(
-        "torch.utils.data._utils.signal_handling:_set_worker_pids",
-        iterators.hiding_workers,
-        "Keeps torch's `SIGCHLD` handler from raising a worker's death outside `next()`.",
-    ),
-    Patch(
-        "torch.utils.data._utils.pin_memory:_pin_memory_loop",
-        iterators.noting_pin_error,
-        "Keeps the exception that ends the pin-memory thread.",
-    ),
+    *loader.PATCHES,
+    *watching.PATCHES,
+    *launch.PATCHES,
 )
 
 

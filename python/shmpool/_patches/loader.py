@@ -1,0 +1,40 @@
+"""The patches that make loaders use the pool."""
+
+from .._loader import iterators
+from .patch import Patch, within
+
+_BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+
+PATCHES = (
+    Patch(
+        _BASE_ITERATOR + ".__init__",
+        iterators.noting_iterator,
+        "Decides, once for each iterator, whether it uses the pool.",
+        within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
+    ),
+    Patch(_BASE_ITERATOR + "._reset", iterators.resetting, "Notes the start of an epoch."),
+    Patch(_BASE_ITERATOR + ".__next__", iterators.timing, "Notes how long the loop waits."),
+    Patch(
+        _ITERATOR + "._try_get_data",
+        None,
+        "Waits for a result, and names the cause of a death or a stall. The same method of"
+        " another class of iterator, such as torchdata's, is patched on its first use.",
+        within(_ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
+    ),
+    Patch(
+        _ITERATOR + "._shutdown_workers",
+        None,
+        "Drops the unread batches. Other classes of iterator are patched in the same way.",
+    ),
+    Patch(
+        "torch.utils.data._utils.signal_handling:_set_worker_pids",
+        iterators.hiding_workers,
+        "Keeps torch's `SIGCHLD` handler from raising a worker's death outside `next()`.",
+    ),
+    Patch(
+        "torch.utils.data._utils.pin_memory:_pin_memory_loop",
+        iterators.noting_pin_error,
+        "Keeps the exception that ends the pin-memory thread.",
+    ),
+)

@@ -1,0 +1,5 @@
+"""The patches that watch the processes of a Pool."""
+
+from .patch import Patch
+
+PATCHES: tuple[Patch, ...] = ()

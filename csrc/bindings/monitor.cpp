@@ -16,6 +16,7 @@ void bind_workers(py::module_& module, PoolClass& pool) {
              self.batch = batch;
              return self.since = os::now();
            })
+      .def_property_readonly("slot", [](const Member& self) { return self.slot.load(); })
       .def_property_readonly("activity", [](const Member& self) { return self.activity.load(); })
       .def_property_readonly("batch", [](const Member& self) { return self.batch.load(); })
       .def_property(
@@ -29,13 +30,20 @@ void bind_workers(py::module_& module, PoolClass& pool) {
     }
     return nullptr;
   };
+  const auto member_at = [](Pool& self, Slot slot) -> Member* {
+    const bool lives = slot < kMaxProcesses && self.file().byte_is_locked(slot);
+    return lives ? &self.header().members[slot] : nullptr;
+  };
   const auto serve = [](Pool& self, std::string_view trainer, int worker_id) {
-    Member& member = self.header().members[self.this_process().id];
+    const Slot slot = self.this_process().id;
+    Member& member = self.header().members[slot];
+    member.slot = slot;
     member.worker_id = worker_id;
     housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), worker_memory::tend);
     return &member;
   };
   pool.def("member", find_worker, py::return_value_policy::reference_internal)
+      .def("member_at", member_at, py::return_value_policy::reference_internal)
       .def("serve", serve, py::return_value_policy::reference_internal);
   module.def("start_housekeeping", &housekeeping::start);
 }

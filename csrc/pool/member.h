@@ -8,6 +8,7 @@
 namespace shmpool {
 
 struct Member {
+  std::atomic<uint32_t> slot;  // its own place in the header
   std::atomic<int32_t> pid;
   std::atomic<int32_t> worker_id;  // -1 if it is not a worker
   std::atomic<uint64_t> activity;  // a number that Python gives meaning to

@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     memory_check: bool
     diagnose: bool
     size_is_default: bool
+    queues: bool
 
 
 def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
@@ -52,6 +53,7 @@ def resolve(size: object = None, max_size: object = None, directory: object = No
         memory_check=switch("SHMPOOL_MEMORY_CHECK", default=True),
         diagnose=switch("SHMPOOL_DIAGNOSE", default=True),
         size_is_default=size is None,
+        queues=switch("SHMPOOL_QUEUES", default=True),
     )
 
 

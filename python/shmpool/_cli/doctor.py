@@ -80,6 +80,7 @@ def render(report: dict[str, Any]) -> str:
                 f" log {'on' if x['log'] else 'off'}"
                 + ("" if x["memory_check"] else ", memory check off")
                 + ("" if x["diagnose"] else ", diagnosis off")
+                + ("" if x["queues"] else ", queues off")
                 + ("" if x["worker_cache"] is None else f", worker cache {size(x['worker_cache'])}")
             ),
         ),

@@ -62,7 +62,9 @@ std::vector<std::string> start_worker_memory(const Headroom& headroom,
     if (reason) notes.push_back("Workers do not reuse " + what + ": " + *reason + ".");
   };
   try {
-    start(headroom, cache);
+    if (!start(headroom, cache)) {
+      note("malloc's memory", "the program has its own allocator, or its own settings for malloc");
+    }
   } catch (const std::system_error& error) {
     note("memory", error.what());
   }

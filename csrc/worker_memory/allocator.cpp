@@ -6,19 +6,27 @@
 #include <cstring>
 
 #include "os/os.h"
+#include "worker_memory/malloc_cache.h"
 
 namespace shmpool::worker_memory {
 namespace {
 
 constexpr uint64_t kLargestArena = uint64_t{16} << 30;
 
+struct Caches {
+  explicit Caches(uint64_t capacity) : arena(capacity) {}
+
+  Arena arena;
+  MallocCache heap{arena};
+};
+
 // Never destroyed: tensors are still freed while the process exits.
-std::atomic<Arena*> the_arena;
+std::atomic<Caches*> the_caches;
 std::atomic<Lender*> the_lender;
 
 Arena* arena_of(const void* data) {
-  Arena* arena = the_arena;
-  return arena != nullptr && arena->contains(data) ? arena : nullptr;
+  Caches* caches = the_caches;
+  return caches != nullptr && caches->arena.contains(data) ? &caches->arena : nullptr;
 }
 
 Lender* possible_lender_of(const void* data) {
@@ -26,45 +34,76 @@ Lender* possible_lender_of(const void* data) {
   return data != nullptr && aligned ? the_lender.load() : nullptr;
 }
 
+void guard_against_forks() {
+  os::on_fork(
+      [] {
+        the_caches.load()->heap.before_fork();
+        the_caches.load()->arena.before_fork();
+      },
+      [] {
+        the_caches.load()->arena.after_fork_in_parent();
+        the_caches.load()->heap.after_fork_in_parent();
+      },
+      [] {
+        the_caches.load()->arena.after_fork_in_child();
+        the_caches.load()->heap.after_fork_in_child();
+      });
+}
+
 }  // namespace
 
-void start(const Headroom& headroom, std::optional<uint64_t> cache) {
+bool start(const Headroom& headroom, std::optional<uint64_t> cache) {
   const uint64_t most = cache.value_or(kLargestArena);
-  if (the_arena == nullptr) {
+  if (the_caches == nullptr) {
     // Under ulimit -v, the addresses that the arena reserves are lost to everything else.
     const uint64_t capacity = std::min(kLargestArena, os::address_space_left() / 8);
-    if (std::min(most, capacity) < kChunk) return;
-    the_arena = new Arena(capacity / kChunk * kChunk);
-    os::on_fork([] { the_arena.load()->before_fork(); },
-                [] { the_arena.load()->after_fork_in_parent(); },
-                [] { the_arena.load()->after_fork_in_child(); });
+    if (std::min(most, capacity) < kChunk) return true;
+    the_caches = new Caches(capacity / kChunk * kChunk);
+    guard_against_forks();
   }
-  the_arena.load()->open(headroom, most);
+  the_caches.load()->arena.open(headroom, most);
+  return the_caches.load()->heap.open(cache);
 }
 
 void set_lender(Lender* lender) { the_lender = lender; }
 
 void end_batch() noexcept {
-  if (Arena* arena = the_arena) arena->end_batch();
+  if (Caches* caches = the_caches) {
+    caches->arena.end_batch();
+    caches->heap.end_batch();
+  }
 }
 
 void give_back() noexcept {
-  if (Arena* arena = the_arena) arena->give_back();
+  if (Caches* caches = the_caches) {
+    caches->arena.give_back();
+    caches->heap.give_back();
+  }
 }
 
 void tend(bool memory_is_short) noexcept {
-  if (Arena* arena = the_arena) arena->tend(memory_is_short, Arena::Clock::now());
+  if (Caches* caches = the_caches) {
+    const auto now = Arena::Clock::now();
+    caches->heap.tend(caches->arena.tend(memory_is_short, caches->heap.kept(), now), now);
+  }
 }
 
 void* allocate(size_t size, Contents contents) noexcept {
   if (size < kSmallest) return nullptr;
-  if (Lender* lender = the_lender) {
+  // Only fresh pages are zero without taking memory, and only the arena gives those for certain.
+  const bool must_be_fresh = contents == Contents::kZeros && size > kLargestToTouch;
+  if (Lender* lender = the_lender; lender != nullptr && !must_be_fresh) {
     if (void* data = lender->lend(size)) {
       return contents == Contents::kZeros ? std::memset(data, 0, size) : data;
     }
   }
-  Arena* arena = the_arena;
-  return arena != nullptr ? arena->allocate(size, contents) : nullptr;
+  Caches* caches = the_caches;
+  if (caches == nullptr) return nullptr;
+  // What a decoder has just freed can hold the tensors that are made from its output. Otherwise
+  // the two caches would each grow to the worker's peak.
+  const bool malloc_has_it = size >= kChunk && !must_be_fresh &&
+                             caches->arena.must_grow_for(size) && caches->heap.has_at_hand(size);
+  return malloc_has_it ? nullptr : caches->arena.allocate(size, contents);
 }
 
 size_t size_of(const void* data) noexcept {

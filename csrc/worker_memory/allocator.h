@@ -1,5 +1,5 @@
 // Where a worker's large allocations come from: the lender if it agrees, else the arena, else the
-// library's own allocator. Torch's and NumPy's hooks both call this.
+// library's own allocator, which is malloc. Torch's and NumPy's hooks both call this.
 // Locking: any thread may call anything but start(), whose calls must not overlap. The lender is
 // called with no lock held. A fork takes the arena's lock, so call nothing here while holding
 // another lock that a fork takes.
@@ -24,10 +24,11 @@ struct Lender {
   ~Lender() = default;
 };
 
-// Opens this process's arena, which keeps at most `cache` freed bytes. A forked child calls it
-// again if it is a worker too. Throws std::system_error if there are no addresses for an arena;
-// everything else then works without one.
-void start(const Headroom& headroom, std::optional<uint64_t> cache);
+// Has this process's arena and malloc keep freed memory, at most `cache` bytes of it together.
+// Returns false if malloc is left as the user has set it up. A forked child calls it again if it is
+// a worker too. Throws std::system_error if there are no addresses for an arena; everything else
+// then works without one.
+bool start(const Headroom& headroom, std::optional<uint64_t> cache);
 // The lender must stay set, and alive, for as long as anything that it lent.
 void set_lender(Lender* lender);
 

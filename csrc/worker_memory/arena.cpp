@@ -13,14 +13,9 @@
 namespace shmpool::worker_memory {
 namespace {
 
-// A worker that waits for this long is not what holds the job back.
-constexpr auto kIdle = std::chrono::seconds(1);
 // The need is the peak of this period and the last one. Whichever comes first ends a period.
 constexpr auto kPeriod = std::chrono::seconds(4);
 constexpr uint64_t kBatchesInPeriod = 16;
-// Past this size glibc always maps fresh pages, so programs count on calloc and realloc not
-// touching the memory.
-constexpr uint64_t kLargestToTouch = 32 << 20;
 constexpr uint64_t kTrustedAtFirst = (64 << 20) / kChunk;
 
 auto chunks_under(Range range) {
@@ -35,7 +30,7 @@ Range whole_chunks(Range range) {
 
 }  // namespace
 
-// One more chunk is readable after the last, since some kernels read a little past a tensor's end.
+// The chunk after any that is in use is readable, since some kernels read a little past a tensor's end.
 Arena::Arena(uint64_t capacity)
     : capacity_(capacity),
       pages_(capacity + kChunk, kChunk),
@@ -58,25 +53,20 @@ void Arena::open(const Headroom& headroom, uint64_t cache) {
 void* Arena::allocate(uint64_t size, Contents contents) noexcept {
   const std::scoped_lock lock(mutex_);
   active_ = true;
-  size = round_up(std::min(size, capacity_ + 1), os::page_size());
-  const auto offset = cache_ > 0 && !short_ ? heap_.find(size) : std::nullopt;
-  const Range range{.offset = offset.value_or(0), .size = offset ? size : 0};
-  const uint64_t fresh = std::ranges::count_if(
-      chunks_under(range), [&](uint64_t chunk) { return chunks_[chunk].dirty == 0; });
-  if (!offset || (fresh > 0 && !grow(range, fresh))) {
-    // What malloc is about to take must not come on top of what is kept.
-    const uint64_t kept = dirty_ - used_;
-    keep_at_most(kept - std::min(kept, round_up(size, kChunk) / kChunk));
-    return nullptr;
-  }
-  const Range whole = whole_chunks(range);
+  const std::optional<Range> range = place_for(size);
+  const uint64_t fresh = range ? fresh_chunks(*range) : 0;
+  if (!range || (fresh > 0 && !may_grow(fresh))) return decline(size);
+  const Range whole = whole_chunks(*range);
   const bool on_trial = fresh > 0 && whole.size > 0 && used_ + (size / kChunk) > trusted_;
-  if (on_trial || (contents == Contents::kZeros && size > kLargestToTouch)) discard_all(whole);
-  if (on_trial) pages_.prefer_huge(whole.offset, whole.size, false);
-  allocations_[range.offset / kSmallest] = {.index = heap_.allocate(size), .on_trial = on_trial};
-  occupy(range, contents);
+  const bool afresh = on_trial || (contents == Contents::kZeros && size > kLargestToTouch);
+  if (afresh) withdraw(whole);
+  if (cache_ == 0 || ((afresh || fresh > 0) && !expose(*range))) return decline(size);
+  if (on_trial) pages_.avoid_huge(whole.offset, whole.size);
+  allocations_[range->offset / kSmallest] = {.index = heap_.allocate(range->size),
+                                             .on_trial = on_trial};
+  occupy(*range, contents);
   keep_what_is_needed();
-  return pages_.at(range.offset);
+  return pages_.at(range->offset);
 }
 
 void Arena::free(void* data) noexcept {
@@ -110,6 +100,17 @@ uint64_t Arena::size_of(const void* data) noexcept {
   return heap_.range(allocations_[offset_of(data) / kSmallest].index).size;
 }
 
+bool Arena::must_grow_for(uint64_t size) noexcept {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<Range> range = place_for(size);
+  return range && fresh_chunks(*range) > 0;
+}
+
+Arena::Usage Arena::usage() noexcept {
+  const std::scoped_lock lock(mutex_);
+  return {.total = dirty_ * kChunk, .kept = (dirty_ - used_) * kChunk};
+}
+
 void Arena::end_batch() noexcept {
   const std::scoped_lock lock(mutex_);
   if (++batches_ == kBatchesInPeriod) start_period();
@@ -120,7 +121,7 @@ void Arena::give_back() noexcept {
   keep_nothing();
 }
 
-void Arena::tend(bool memory_is_short, Clock::time_point now) noexcept {
+bool Arena::tend(bool memory_is_short, uint64_t kept_elsewhere, Clock::time_point now) noexcept {
   const std::scoped_lock lock(mutex_);
   if (std::exchange(active_, false)) last_active_ = now;
   if (now >= period_end_) {
@@ -128,10 +129,10 @@ void Arena::tend(bool memory_is_short, Clock::time_point now) noexcept {
     start_period();
   }
   // Others can take much memory between two calls, so the arena does not wait for the limit.
-  const uint64_t reused = dirty_ - fewest_used();
+  const uint64_t reused = dirty_ - fewest_used() + (kept_elsewhere / kChunk);
   short_ = memory_is_short || (reused > 0 && !has_room(2 * reused));
-  refused_ = false;
   if (short_ || now - last_active_ >= kIdle) keep_nothing();
+  return std::exchange(refused_, false) || short_;
 }
 
 void Arena::after_fork_in_child() {
@@ -179,15 +180,37 @@ bool Arena::has_room(uint64_t chunks) const {
   }
 }
 
-bool Arena::grow(Range range, uint64_t chunks) {
-  // What is left after growing must still satisfy tend(). Asking is slow, so a refusal stands.
+std::optional<Range> Arena::place_for(uint64_t size) const {
+  if (cache_ == 0 || short_ || size > capacity_) return {};
+  size = round_up(size, os::page_size());
+  const auto offset = heap_.find(size);
+  return offset ? std::optional(Range{.offset = *offset, .size = size}) : std::nullopt;
+}
+
+uint64_t Arena::fresh_chunks(Range range) const {
+  return std::ranges::count_if(chunks_under(range),
+                               [&](uint64_t chunk) { return chunks_[chunk].dirty == 0; });
+}
+
+// What is left after growing must still satisfy tend(). Asking is slow, so a refusal stands.
+bool Arena::may_grow(uint64_t chunks) {
   refused_ = refused_ || !has_room(chunks + (2 * (dirty_ + chunks - fewest_used())));
-  if (refused_) return false;
-  const uint64_t end = round_up(range.end(), kChunk) / kChunk;
-  if (end <= exposed_) return true;
-  if (!pages_.expose(exposed_ * kChunk, (end + 1 - exposed_) * kChunk)) return false;
-  exposed_ = end;
-  return true;
+  return !refused_;
+}
+
+bool Arena::expose(Range range) {
+  const uint64_t start = range.offset / kChunk * kChunk;
+  const uint64_t end = round_up(range.end(), kChunk);
+  if (end > exposed_ * kChunk && !pages_.withdraw(end, kChunk)) return false;
+  exposed_ = std::max(exposed_, end / kChunk);
+  return pages_.expose(start, end - start);
+}
+
+// What malloc is about to take must not come on top of what is kept.
+void* Arena::decline(uint64_t size) {
+  const uint64_t kept = dirty_ - used_;
+  keep_at_most(kept - std::min(kept, round_up(std::min(size, capacity_), kChunk) / kChunk));
+  return nullptr;
 }
 
 void Arena::occupy(Range range, Contents contents) {
@@ -207,30 +230,26 @@ void Arena::occupy(Range range, Contents contents) {
 // One byte written makes a whole huge page resident. So only memory that the worker was seen to
 // fill earns it more huge pages.
 void Arena::end_trial(Range whole) {
-  const bool filled = 2 * pages_.resident(whole.offset, whole.size) >= whole.size;
+  const bool filled = 2 * os::resident_bytes(pages_.at(whole.offset), whole.size) >= whole.size;
   if (filled) trusted_ += 2 * whole.size / kChunk;
-  discard_all(whole);
-  pages_.prefer_huge(whole.offset, whole.size, true);
+  withdraw(whole);
 }
 
-void Arena::discard(uint64_t chunk) {
-  if (chunks_[chunk].dirty == 0) return;
-  if (pages_.discard(chunk * kChunk, kChunk)) {
-    chunks_[chunk].dirty = 0;
-    --dirty_;
-  } else {
+void Arena::withdraw(Range whole) {
+  if (!pages_.withdraw(whole.offset, whole.size)) {
     cache_ = 0;  // an arena that cannot give memory back must not take more
+    return;
   }
-}
-
-void Arena::discard_all(Range whole) {
-  for (const uint64_t chunk : chunks_under(whole)) discard(chunk);
+  for (const uint64_t chunk : chunks_under(whole)) {
+    if (std::exchange(chunks_[chunk].dirty, 0) > 0) --dirty_;
+  }
 }
 
 // From the top, which the heap uses last.
 void Arena::keep_at_most(uint64_t chunks) {
   for (uint64_t chunk = exposed_; dirty_ - used_ > chunks && chunk-- > 0;) {
-    if (chunks_[chunk].users == 0) discard(chunk);
+    if (chunks_[chunk].users > 0 || chunks_[chunk].dirty == 0) continue;
+    withdraw({.offset = chunk * kChunk, .size = kChunk});
   }
 }
 

@@ -19,12 +19,20 @@ namespace shmpool::worker_memory {
 
 inline constexpr uint64_t kSmallest = 64 << 10;  // malloc reuses anything smaller well enough
 inline constexpr uint64_t kChunk = 2 << 20;
+// Past this size glibc always maps fresh pages, so programs count on calloc and realloc not
+// touching the memory.
+inline constexpr uint64_t kLargestToTouch = 32 << 20;
+// A worker that waits for this long is not what holds the job back.
+inline constexpr auto kIdle = std::chrono::seconds(1);
 
 enum class Contents : uint8_t { kAny, kZeros };
 
 class Arena {
  public:
   using Clock = std::chrono::steady_clock;
+  struct Usage {
+    uint64_t total, kept;  // bytes in chunks that may take memory, and in those that are all free
+  };
 
   // `capacity` is a multiple of kChunk. The arena declines every request until it is opened.
   explicit Arena(uint64_t capacity);
@@ -38,10 +46,14 @@ class Arena {
   void move_out(void* data, void* destination, uint64_t size) noexcept;
   [[nodiscard]] bool contains(const void* data) const { return offset_of(data) < capacity_; }
   uint64_t size_of(const void* data) noexcept;
+  // Whether allocate() would have to take more memory from the system.
+  bool must_grow_for(uint64_t size) noexcept;
+  Usage usage() noexcept;
 
   void end_batch() noexcept;
   void give_back() noexcept;
-  void tend(bool memory_is_short, Clock::time_point now) noexcept;
+  // `kept_elsewhere` shares the arena's budget. Returns whether memory is short for both.
+  bool tend(bool memory_is_short, uint64_t kept_elsewhere, Clock::time_point now) noexcept;
 
   // A child has no thread that tends the arena, so there it is closed until it is opened again.
   void before_fork() { mutex_.lock(); }
@@ -54,7 +66,7 @@ class Arena {
  private:
   struct Chunk {
     uint32_t users = 0;  // allocations that overlap it
-    uint32_t dirty = 0;  // bytes from its start that may not be zero; if none, it takes no memory
+    uint32_t dirty = 0;  // bytes from its start that may not be zero; if none, it is withdrawn
   };
   struct Allocation {
     Heap::Index index;
@@ -67,11 +79,14 @@ class Arena {
   [[nodiscard]] uint64_t offset_of(const void* data) const;
   [[nodiscard]] uint64_t fewest_used() const;
   [[nodiscard]] bool has_room(uint64_t chunks) const;
-  bool grow(Range range, uint64_t chunks);
+  [[nodiscard]] std::optional<Range> place_for(uint64_t size) const;
+  [[nodiscard]] uint64_t fresh_chunks(Range range) const;
+  bool may_grow(uint64_t chunks);
+  bool expose(Range range);
+  void* decline(uint64_t size);
   void occupy(Range range, Contents contents);
   void end_trial(Range whole);
-  void discard(uint64_t chunk);
-  void discard_all(Range whole);
+  void withdraw(Range whole);
   void keep_at_most(uint64_t chunks);
   void keep_what_is_needed();
   void keep_nothing();

@@ -33,7 +33,7 @@ list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(strided|snapshot)\\.cpp$")
 sanitized(tsan thread thread_test.cpp arena_test.cpp)
 
 # The pool calls back at every basic block, which is where the soak kills it.
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(worker_memory/[^/]*|pages\\.cpp)$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(worker_memory/[^/]*|libc_heap\\.cpp)$")
 add_library(traced OBJECT ${SHMPOOL_SOURCES})
 target_compile_options(traced PRIVATE -O1 -fsanitize-coverage=trace-pc)
 add_executable(soak soak.cpp fate.cpp $<TARGET_OBJECTS:traced>)

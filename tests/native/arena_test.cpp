@@ -48,7 +48,7 @@ struct Fixture {
     return static_cast<std::byte*>(std::memset(data, 1, size));
   }
   void tend_for(std::chrono::milliseconds time) {
-    for (const auto end = now + time; now < end;) arena.tend(false, now += 250ms);
+    for (const auto end = now + time; now < end;) arena.tend(false, 0, now += 250ms);
   }
   uint64_t kept() { return arena.check_invariants(); }
 
@@ -234,7 +234,7 @@ TEST(arena_keeps_nothing_and_declines_while_memory_is_short) {
     std::byte* held = f.filled(8 * kMiB);
     f.arena.free(f.filled(8 * kMiB));
     if (!told) f.host.leave(520 * kMiB);
-    f.arena.tend(told, f.now);
+    f.arena.tend(told, 0, f.now);
     CHECK(resident(held, 16 * kMiB) == 8 * kMiB);
     CHECK(f.arena.allocate(kSmallest, Contents::kAny) == nullptr);
     f.arena.free(held);

@@ -1,0 +1,30 @@
+// The heap behind glibc's malloc, and the figures by which its size is judged. Nothing here throws.
+// Locking: none of its own. Most of these take malloc's locks.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace shmpool::os {
+
+// Left to itself, glibc raises its threshold for mapping up to this, and that for trimming to twice
+// as much.
+inline constexpr uint64_t kLargestAutomaticThreshold = 32 << 20;
+
+// Whether malloc is glibc's, and neither the environment nor the program has set its thresholds.
+// Setting them with set_malloc_thresholds() does not change the answer.
+bool malloc_is_untuned();
+// Requests from `mapped` on get a mapping of their own, and the heap shrinks once `trimmed` bytes
+// are free at its end.
+void set_malloc_thresholds(uint64_t mapped, uint64_t trimmed);
+// Returns the heap's free pages to the system.
+void trim_malloc();
+// Whether malloc would now serve `size` bytes from pages that are mostly in memory.
+bool malloc_has_resident(uint64_t size);
+
+// The anonymous memory that this process has mapped, or 0 if /proc does not say.
+uint64_t anonymous_bytes();
+std::chrono::nanoseconds process_cpu_time();
+std::chrono::nanoseconds thread_cpu_time();
+
+}  // namespace shmpool::os

@@ -1,6 +1,7 @@
 #include "os/libc_heap.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -8,6 +9,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <exception>
+#include <functional>
 #include <sstream>
 #include <string_view>
 #include <utility>
@@ -37,11 +39,21 @@ bool environment_sets_thresholds() {
 
 // A block in glibc's heap may use the first word of the next one, so its size is an odd number of
 // words. That is so neither for a block with a mapping of its own nor with other allocators.
-bool large_block_is_in_glibc_heap() {
-  void* block = std::malloc(kLargestAutomaticThreshold * 3 / 4);
-  const size_t words = block != nullptr ? malloc_usable_size(block) / sizeof(size_t) : 0;
-  std::free(block);
-  return words % 2 == 1;
+bool is_in_glibc_heap(void* block) { return malloc_usable_size(block) / sizeof(size_t) % 2 == 1; }
+
+// A gap serves a request whatever the thresholds are, so the main heap's are filled first.
+bool heap_grows_for_large_block() {
+  std::array<void*, 16> blocks{};
+  const void* const end = sbrk(0);
+  bool in_heap = false;
+  for (void*& block : blocks) {
+    block = std::malloc(kLargestAutomaticThreshold * 3 / 4);
+    if (block == nullptr) break;
+    in_heap = is_in_glibc_heap(block);
+    if (!in_heap || sbrk(0) != end || std::greater<>()(block, end)) break;
+  }
+  for (void* block : blocks) std::free(block);
+  return in_heap;
 }
 
 std::chrono::nanoseconds time_on(clockid_t clock) {
@@ -56,8 +68,8 @@ std::chrono::nanoseconds time_on(clockid_t clock) {
 // unless one of the thresholds has been set, so a second such block shows which is the case.
 bool malloc_is_untuned() {
   if (environment_sets_thresholds()) return false;
-  large_block_is_in_glibc_heap();
-  return large_block_is_in_glibc_heap();
+  if (heap_grows_for_large_block()) return true;
+  return heap_grows_for_large_block();
 }
 
 #ifdef __GLIBC__

@@ -67,7 +67,8 @@ bool Pages::discard(uint64_t offset, uint64_t size) const {
 
 // Only a new mapping ends the commitment. Taking away the right to write does not.
 bool Pages::withdraw(uint64_t offset, uint64_t size) const {
-  if (mmap(at(offset), size, PROT_READ, kPrivatePages | MAP_FIXED, -1, 0) == MAP_FAILED) return false;
+  if (mmap(at(offset), size, PROT_READ, kPrivatePages | MAP_FIXED, -1, 0) == MAP_FAILED)
+    return false;
   prefer_huge(offset, size);
   return true;
 }

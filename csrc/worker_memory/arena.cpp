@@ -30,7 +30,8 @@ Range whole_chunks(Range range) {
 
 }  // namespace
 
-// The chunk after any that is in use is readable, since some kernels read a little past a tensor's end.
+// The chunk after any that is in use is readable, since some kernels read a little past a tensor's
+// end.
 Arena::Arena(uint64_t capacity)
     : capacity_(capacity),
       pages_(capacity + kChunk, kChunk),

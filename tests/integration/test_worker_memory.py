@@ -3,12 +3,14 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import resource
 import shlex
 import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +18,7 @@ import pytest
 import torch
 
 import shmpool
-from support import MIB, Made, after, call, items, loader, pattern, wait_until
+from support import MIB, Made, after, call, items, loader, pattern, small_shm, wait_until
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
 LARGE = 40 * MIB  # malloc maps anything of this size afresh
@@ -34,6 +36,10 @@ def private_memory(pid=None):
 
 def faults():
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+
+def status(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def in_worker(function):
@@ -133,6 +139,69 @@ def test_sparse_allocations_do_not_become_resident(pool):
         return private_memory() - before
 
     assert in_worker(growth) < 200 * MIB
+
+
+def test_huge_sparse_zeros_in_a_collate_take_no_memory_of_any_kind(pool):
+    def collate(index):
+        before = status("VmRSS")
+        zeros = np.zeros(1024 * MIB, np.uint8)
+        zeros[index] = 1
+        return status("VmRSS") - before, zeros[:3].tolist()
+
+    for index, (growth, head) in enumerate(items(int, 3, collate_fn=collate)):
+        assert growth < 8 * MIB and head == [at == index for at in range(3)]
+    assert shmpool.stats().reserved_bytes <= 64 * MIB
+
+
+def test_memory_that_was_given_back_no_longer_counts_against_ulimit_d(pool):
+    def check():
+        resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 300 * MIB, -1))
+        below = [FILLED["torch"](20 * MIB) for _ in range(10)]
+        above = pattern(1, 30 * MIB)
+        del below
+        shmpool._core.give_back_arena()
+        assert len(bytes(200 * MIB)) == 200 * MIB
+        assert FILLED["torch"](100 * MIB).min() == 1 and above[-1] == 1 + 7 * (len(above) - 1)
+
+    in_worker(check)
+
+
+def advice_for(tensor):
+    """The kernel's flags for the mapping that has the tensor."""
+    for mapping in re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text()):
+        start, end = (int(edge, 16) for edge in mapping.split()[0].split("-"))
+        if start <= tensor.data_ptr() < end:
+            return mapping.partition("VmFlags:")[2].split()
+    raise LookupError
+
+
+def ask_for_huge_pages():
+    def twice():
+        FILLED["torch"](8 * MIB)
+        shmpool._core.give_back_arena()
+        return ["hg" in advice_for(each) for each in [FILLED["torch"](8 * MIB) for _ in range(2)]]
+
+    shmpool.enable()
+    print(*in_worker(twice))
+
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@pytest.mark.skipif(not HUGE_PAGES.exists(), reason="this kernel has no huge pages")
+@pytest.mark.parametrize(("setting", "wanted"), [("1", True), ("0", False), (" 0 ", False)])
+def test_numpys_switch_for_huge_pages_is_obeyed(no_pool_yet, monkeypatch, capsys, setting, wanted):
+    monkeypatch.setenv("NUMPY_MADVISE_HUGEPAGE", setting)
+    ask_for_huge_pages()
+    wanted = wanted and "[never]" not in HUGE_PAGES.read_text()
+    assert capsys.readouterr().out == f"{wanted} {wanted}\n"
+
+
+@pytest.mark.skipif(not HUGE_PAGES.exists(), reason="this kernel has no huge pages")
+def test_host_that_says_never_is_not_asked_for_huge_pages(tmp_path):
+    (never := tmp_path / "enabled").write_text("always madvise [never]\n")
+    within = [*small_shm(), *after(f"mount --bind {never} {HUGE_PAGES}")]
+    assert call(ask_for_huge_pages, within=within)[0] == "False False\n"
 
 
 def test_resizing_keeps_the_contents_also_of_memory_from_before_the_worker(pool):

@@ -10,14 +10,22 @@ import torch
 from torch.utils.data import DataLoader
 
 import shmpool
-from measure import isolated
+from measure import isolated, prepare
+from report import short, table
 from shmpool._runtime import runtime
 
 COUNTS = (1000, 100_000, 1_000_000)
+FIGURES = {
+    "allocate_us": "Allocate and free a block, µs",
+    "release_us": "Drop a kept tensor, µs",
+    "start_ms": "Start and stop 2 workers, ms",
+    "stock_start_ms": "The same on stock, with private tensors",
+}
 
 
-def measure(count: int) -> dict[str, float]:
-    return {"kept": count} | isolated(lambda: pooled(count)) | isolated(lambda: private(count))
+def row(count: int) -> list[str]:
+    figures = isolated(lambda: pooled(count)) | isolated(lambda: private(count))
+    return [f"{count:,}", *(short(figures[name]) for name in FIGURES)]
 
 
 def pooled(count: int) -> dict[str, float]:
@@ -61,3 +69,8 @@ def median_seconds(action: Callable[[], object]) -> float:
         action()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+if __name__ == "__main__":
+    prepare()
+    print(table(["Tensors kept", *FIGURES.values()], map(row, COUNTS)))

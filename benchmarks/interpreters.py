@@ -7,14 +7,11 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-
-from measure import isolated
+from measure import isolated, prepare
 
 Runner = Callable[[Callable[[], Any]], Any]
 
@@ -51,10 +48,7 @@ def interpreter(variables: dict[str, str]) -> Iterator[Runner]:
 
 
 def serve(connection: Connection) -> None:
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    multiprocessing.set_start_method("fork")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+    prepare()
     while True:
         try:
             action = connection.recv()

@@ -29,7 +29,7 @@ def speed(
         consume(stream, SETTLING_SECONDS, workers)
     if persistent:
         # Workers finish in turn, so only whole rounds of them give a true rate.
-        figures = consume(stream, seconds, 2 * workers)
+        figures = consume(stream, seconds, max(2 * workers, workload.cycle))
     else:
         # Starting the workers is part of the cost here, so only whole epochs count.
         stream = itertools.chain.from_iterable(epochs)

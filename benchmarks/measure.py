@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,14 @@ import torch
 T = TypeVar("T")
 Figures = dict[str, float]
 FORK = multiprocessing.get_context("fork")
+
+
+def prepare() -> None:
+    """Set up an interpreter whose forks will take measurements."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    multiprocessing.set_start_method("fork")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
 
 
 def isolated(function: Callable[[], T]) -> T:
@@ -61,8 +70,8 @@ def read_every_page(batch: Any) -> None:
 class PeakMemory:
     """The peaks of this process and its children, in MiB.
 
-    PSS misses shared memory that nobody has mapped, such as stock's batches in flight. The
-    footprint is private memory plus the growth of the machine's shared memory.
+    The footprint is private memory plus the growth of the machine's shared memory. Unlike PSS, it
+    includes shared memory that nobody has mapped, such as stock's batches in flight.
     """
 
     def __init__(self) -> None:
@@ -74,7 +83,6 @@ class PeakMemory:
         shared = psutil.virtual_memory().shared - self.shared_before
         for name, size in {
             "peak_rss_mib": sum(each.get("Rss:", 0) for each in tree),
-            "peak_pss_mib": sum(each.get("Pss:", 0) for each in tree),
             "peak_footprint_mib": sum(each.get("Pss_Anon:", 0) for each in tree) + shared,
         }.items():
             self.figures[name] = max(self.figures.get(name, 0), size / 2**20)

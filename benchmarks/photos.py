@@ -25,6 +25,7 @@ CAMERAS = (
     (3008, 2000),
     (3024, 4032),
 )
+LARGE = 8 * len(CAMERAS)  # different crops
 
 
 def originals() -> list[Path]:
@@ -71,7 +72,7 @@ class Large:
         self.paths = sorted(files.made_by(write_large).iterdir())
 
     def __len__(self) -> int:
-        return 10 * len(self.paths)
+        return LARGE
 
     def __getitem__(self, index: int) -> Any:
         number, chance = index % len(self.paths), random.Random(index)

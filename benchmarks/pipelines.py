@@ -1,19 +1,14 @@
 """Datasets that do real work, written as users write them, with out-of-place operations."""
 
-import importlib.util
-import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
+import photos
+from photos import MEAN, STD
 from workloads import Workload
-
-MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
 
 class Videos:
@@ -72,30 +67,17 @@ def pad_with_lengths(samples: list[Any]) -> Any:
     return pad_sequence(samples, batch_first=True), torch.tensor([len(each) for each in samples])
 
 
-class Photos:
-    """Decodes, resizes and normalises scikit-learn's two photos, as an ImageNet pipeline does."""
-
-    def __init__(self) -> None:
-        # Importing scikit-learn would add a second to each measurement.
-        package = importlib.util.find_spec("sklearn")
-        assert package is not None and package.origin is not None
-        folder = Path(package.origin).parent / "datasets/images"
-        self.files = [(folder / name).read_bytes() for name in ("china.jpg", "flower.jpg")]
-
-    def __len__(self) -> int:
-        return 100
-
-    def __getitem__(self, index: int) -> Any:
-        photo = Image.open(io.BytesIO(self.files[index % 2]))
-        box = index, index, index + 320, index + 320
-        pixels = np.array(photo.resize((224, 224), Image.Resampling.BILINEAR, box))
-        image = torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float() / 255
-        return (image - MEAN) / STD, index % 2
-
-
 PIPELINES = (
     Workload("video", "video clips", Videos, 2),
     Workload("scans", "3D scans in numpy", Scans, 2),
     Workload("audio", "audio spectrograms", Recordings, 16, pad_with_lengths),
-    Workload("jpeg", "JPEG photos", Photos, 32),
+    Workload("jpeg", "small JPEGs", photos.Small, 32),
+    *(
+        Workload(name, f"large JPEGs, {way}", dataset, 4, batches=56, cycle=photos.LARGE // 4)
+        for name, way, dataset in [
+            ("pillow", "Pillow alone", photos.ByPillow),
+            ("tensors", "Pillow and tensors", photos.ByTensors),
+            ("opencv", "OpenCV", photos.ByOpenCv),
+        ]
+    ),
 )

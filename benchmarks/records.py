@@ -16,7 +16,7 @@ import psutil
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from measure import isolated
+from measure import isolated, prepare
 from shmpool import SharedList
 
 RANKS = 4
@@ -140,3 +140,8 @@ def loads_seconds(pickles: list[bytes], order: list[int]) -> float:
     for index in order:
         loads(pickles[index])
     return (time.process_time() - began) / len(order)
+
+
+if __name__ == "__main__":
+    prepare()
+    print(table(measure()))

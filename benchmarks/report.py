@@ -4,30 +4,28 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import records
-from suites import PAIR, STOCK
-from workloads import TRANSPORT
+from sources import PAIR, STOCK
 
 Group = dict[str, list[dict[str, float]]]  # the runs of each source
 FIGURES = {
     "cpu_ms": "Trainer CPU, ms a batch",
     "p99_wait_ms": "99th-percentile wait, ms",
     "peak_rss_mib": "Peak summed RSS, MiB",
-    "peak_pss_mib": "Peak PSS, MiB",
     "peak_footprint_mib": "Peak footprint, MiB",
 }
 
 
-def tables(results: dict[str, Any]) -> str:
+def tables(results: dict[str, Any], headings: dict[str, str]) -> str:
     parts = [", ".join(f"{name} {value}" for name, value in results["machine"].items())]
     if "pipelines" in results:
         groups = grouped(results["pipelines"])
         parts += ["### Pipelines", speeds(groups)]
-        for figure in ("cpu_ms", "peak_pss_mib", "peak_footprint_mib"):
-            parts.append(by_source(groups, figure))
+        parts += [by_source(groups, figure) for figure in ("cpu_ms", "peak_footprint_mib")]
+    if "jobs" in results:
+        parts += ["### Whole jobs", whole_jobs(grouped(results["jobs"]))]
     if "transport" in results:
         groups = grouped(results["transport"])
-        figures = ["cpu_ms", "p99_wait_ms", "peak_pss_mib", "peak_footprint_mib"]
+        figures = ["cpu_ms", "p99_wait_ms", "peak_footprint_mib"]
         parts += ["### Transport only, with persistent workers", speeds(groups)]
         parts.append(costs(groups, (*PAIR, "SPDL"), figures))
     if "restarts" in results:
@@ -38,18 +36,11 @@ def tables(results: dict[str, Any]) -> str:
     if "scaling" in results:
         parts += ["### Scaling", speeds(grouped(results["scaling"]))]
     if "rss" in results:
-        figures = ["peak_rss_mib", "peak_pss_mib", "peak_footprint_mib"]
+        figures = ["peak_rss_mib", "peak_footprint_mib"]
         parts += ["### Memory with 16 workers", costs(grouped(results["rss"]), PAIR, figures)]
-    if "holds" in results:
-        parts += ["### Many kept tensors", holds(results["holds"])]
-    if "records" in results:
-        parts += ["### SharedList", records.table(results["records"]).strip()]
-    if "counters" in results:
-        row = [
-            TRANSPORT["tokens"].title,
-            "{cost:.1%} ± {error:.1%}".format_map(results["counters"]),
-        ]
-        parts += ["### Counters", table(["Workload", "Batches a second that they cost"], [row])]
+    parts += [
+        f"### {text}\n\n{results[name]}" for name, text in headings.items() if name in results
+    ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -106,15 +97,19 @@ def costs(groups: dict[str, Group], wanted: Sequence[str], figures: Sequence[str
     return table(heads, map(row, groups, groups.values()))
 
 
-def holds(results: list[dict[str, float]]) -> str:
-    figures = {
-        "allocate_us": "Allocate and free a block, µs",
-        "release_us": "Drop a kept tensor, µs",
-        "start_ms": "Start and stop 2 workers, ms",
-        "stock_start_ms": "The same on stock, with private tensors",
-    }
-    rows = ([f"{row['kept']:,}", *(short(row[name]) for name in figures)] for row in results)
-    return table(["Tensors kept", *figures.values()], rows)
+def whole_jobs(groups: dict[str, Group]) -> str:
+    """The gains are small beside the machine's drift, so each run is set against its neighbour."""
+
+    def row(title: str, group: Group) -> list[str]:
+        cells = [title, short(median(group[STOCK], "seconds"))]
+        for figure in ("seconds", "cpu_seconds"):
+            pairs = zip(group[STOCK], group["shmpool"], strict=True)
+            gains = [stock[figure] / ours[figure] for stock, ours in pairs]
+            cells.append(spread(statistics.median(gains), min(gains), max(gains)))
+        return cells
+
+    heads = ["Job", "Stock, s", "Speed, times stock", "Stock's CPU time over shmpool's"]
+    return table(heads, map(row, groups, groups.values()))
 
 
 def short(value: float) -> str:

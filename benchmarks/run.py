@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import functools
 import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Callable
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,15 @@ import psutil
 from tqdm import tqdm
 
 import chart
-import counters
-import holds
-import records
 import report
 from interpreters import interpreter, remedies
 from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
+
+# Scripts in this folder that print their own table, each with its heading.
+ALONE = {
+    "holds": "Many kept tensors",
+    "records": "SharedList",
+}
 
 
 def compare(suite: str, cases: list[Case], rounds: int) -> list[dict[str, Any]]:
@@ -42,21 +45,10 @@ def compare(suite: str, cases: list[Case], rounds: int) -> list[dict[str, Any]]:
     return [{"workload": case.title, "source": case.source, "runs": runs[case]} for case in cases]
 
 
-def many_kept() -> list[dict[str, float]]:
-    with interpreter({}) as run:
-        return [run(functools.partial(holds.measure, n)) for n in tqdm(holds.COUNTS, desc="holds")]
-
-
-def alone(measure: Callable[[], Any]) -> Any:
-    with interpreter({}) as run:
-        return run(measure)
-
-
-OTHERS = {
-    "holds": many_kept,
-    "records": functools.partial(alone, records.measure),
-    "counters": functools.partial(alone, counters.measure),
-}
+def printed_by(script: str) -> str:
+    command = [sys.executable, str(Path(__file__).with_name(f"{script}.py"))]
+    environment = os.environ | {"SHMPOOL": "0"}
+    return subprocess.check_output(command, env=environment, text=True).strip()
 
 
 def machine() -> dict[str, Any]:
@@ -75,8 +67,8 @@ def parse_arguments() -> argparse.Namespace:
     cases = [case for suite in SUITES.values() for case in suite(0)]
     parser = argparse.ArgumentParser(description=__doc__)
     for option, names, note in [
-        ("--suites", [*SUITES, *OTHERS], ""),
-        ("--workloads", [case.workload for case in cases] + list(OTHERS), ""),
+        ("--suites", [*SUITES, *ALONE], ""),
+        ("--workloads", [case.workload for case in cases] + list(ALONE), ""),
         ("--sources", [case.source for case in cases], f". {STOCK}, the baseline, always runs"),
     ]:
         choices = list(dict.fromkeys(names))
@@ -98,9 +90,9 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"machine": machine()}
     for suite in arguments.suites:
-        if suite in OTHERS:
+        if suite in ALONE:
             if suite in arguments.workloads:
-                results[suite] = OTHERS[suite]()
+                results[suite] = printed_by(suite)
         elif cases := [
             case
             for case in SUITES[suite](arguments.seconds)
@@ -111,7 +103,7 @@ def main() -> None:
         (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
     if len(results) == 1:
         raise SystemExit("Nothing was measured: the chosen suites have none of those workloads.")
-    tables = report.tables(results)
+    tables = report.tables(results, ALONE)
     (arguments.out / "results.md").write_text(tables)
     if "pipelines" in results:
         chart.draw(report.grouped(results["pipelines"]), arguments.out / "chart.svg")

@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 import shmpool
 
+STOCK = "file_descriptor"
+PAIR = ("shmpool", STOCK)
+
 
 class Job(NamedTuple):
     dataset: Any

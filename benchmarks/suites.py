@@ -5,16 +5,16 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import jobs
 import loaders
 import queues
 import workloads
 from measure import Figures
+from ordinary import JOBS
 from pipelines import PIPELINES
-from sources import SOURCES
+from sources import PAIR, SOURCES, STOCK
 from workloads import TRANSPORT, Workload
 
-STOCK = "file_descriptor"
-PAIR = ("shmpool", STOCK)
 REMEDIES = ("THP", "jemalloc", "tcmalloc")  # stock torch, in an interpreter started another way
 
 
@@ -42,8 +42,15 @@ def timed(
 
 
 def pipelines(seconds: float) -> list[Case]:
-    sources = (*PAIR, *REMEDIES, "num_workers=0")
-    return [case for workload in PIPELINES for case in timed(workload, sources, seconds)]
+    return [case for each in PIPELINES for case in timed(each, (*PAIR, *REMEDIES), seconds)]
+
+
+def whole_jobs(_seconds: float) -> list[Case]:
+    return [
+        Case(name, job.title, source, functools.partial(jobs.speed, name, source != STOCK))
+        for name, job in JOBS.items()
+        for source in PAIR
+    ]
 
 
 def transport(seconds: float) -> list[Case]:
@@ -92,6 +99,7 @@ def rss(_seconds: float) -> list[Case]:
 
 SUITES = {
     "pipelines": pipelines,
+    "jobs": whole_jobs,
     "transport": transport,
     "restarts": restarts,
     "queues": queue_items,

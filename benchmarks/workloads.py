@@ -21,6 +21,7 @@ class Workload:
     batch_size: int
     collate: Callable[[list[Any]], Any] = default_collate
     batches: int = 50  # in an epoch
+    cycle: int = 1  # batches after which the work repeats, if some take much longer than others
 
 
 class Repeated(torch.utils.data.Dataset[Any]):

@@ -27,11 +27,16 @@ void bind_sealed_files(py::module_& module) {
   module.def("sealable_memfd", &os::sealable_memfd);
   module.def("seal", &os::seal);
   module.def("is_sealed", &os::is_sealed);
-  py::class_<os::SealedMapping>(module, "SealedMapping", py::buffer_protocol())
-      .def(py::init<int, uint64_t, bool>())
-      .def_buffer([](const os::SealedMapping& mapping) {
-        return py::buffer_info(reinterpret_cast<const uint8_t*>(mapping.bytes().data()),
-                               std::ssize(mapping.bytes()));
+  py::class_<os::PrivateMapping>(module, "PrivateMapping", py::buffer_protocol())
+      .def(py::init([](int fd, uint64_t start, uint64_t size, bool writable, bool populate) {
+             return std::make_unique<os::PrivateMapping>(
+                 fd, start, size,
+                 os::PrivateMapping::Options{.writable = writable, .populate = populate});
+           }),
+           "fd"_a, "start"_a, "size"_a, py::kw_only(), "writable"_a = false, "populate"_a = false)
+      .def_buffer([](const os::PrivateMapping& mapping) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.bytes().data()),
+                               std::ssize(mapping.bytes()), !mapping.is_writable());
       });
 }
 

@@ -56,14 +56,22 @@ bool is_sealed(int fd) {
 
 // Before Linux 6.7 a sealed file refuses even a read-only MAP_SHARED. A private mapping that is
 // never written shares its pages just the same.
-SealedMapping::SealedMapping(int fd, uint64_t size, bool populate)
-    : start_(mmap(nullptr, size, PROT_READ, populate ? MAP_PRIVATE | MAP_POPULATE : MAP_PRIVATE, fd,
-                  0)),
-      size_(size) {
-  if (start_ == MAP_FAILED) fail_to(errno, "map a shared list (is ulimit -v low?)");
-  madvise(start_, size, MADV_DONTDUMP);
+PrivateMapping::PrivateMapping(int fd, uint64_t start, uint64_t size, Options options)
+    : lead_(start % static_cast<uint64_t>(getpagesize())), is_writable_(options.writable) {
+  // Without MAP_NORESERVE, the kernel refuses a writable mapping that is larger than memory.
+  const int flags =
+      options.populate ? MAP_PRIVATE | MAP_NORESERVE | MAP_POPULATE : MAP_PRIVATE | MAP_NORESERVE;
+  void* first = mmap(nullptr, lead_ + size, is_writable_ ? PROT_READ | PROT_WRITE : PROT_READ,
+                     flags, fd, static_cast<off_t>(start - lead_));
+  if (first == MAP_FAILED) {
+    const int error = errno;
+    fail_to(error, "map " + std::to_string(size) +
+                       " bytes of a SharedList or a dataset (is ulimit -v or ulimit -d low?)");
+  }
+  pages_ = {static_cast<std::byte*>(first), lead_ + size};
+  madvise(first, pages_.size(), MADV_DONTDUMP);
 }
 
-SealedMapping::~SealedMapping() { munmap(start_, size_); }
+PrivateMapping::~PrivateMapping() { munmap(pages_.data(), pages_.size()); }
 
 }  // namespace shmpool::os

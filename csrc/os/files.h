@@ -1,5 +1,5 @@
-// System calls about directories and sealed files. A failure throws std::system_error, as in os.h.
-// Locking: none.
+// System calls about directories, sealed files and private mappings. A failure throws
+// std::system_error, as in os.h. Locking: none.
 #pragma once
 
 #include <cstddef>
@@ -23,22 +23,27 @@ int sealable_memfd(const char* name);
 void seal(int fd);
 bool is_sealed(int fd);
 
-// The first `size` bytes of a sealed file. The mapping keeps no descriptor, and is left out of
-// core dumps. `populate` maps every page at once.
-class SealedMapping {
+// `size` bytes of a file from `start` on. It shares the file's pages, but a write goes to a copy of
+// the page that only this process sees. It keeps no descriptor, and is left out of core dumps.
+class PrivateMapping {
  public:
-  SealedMapping(int fd, uint64_t size, bool populate);
-  SealedMapping(const SealedMapping&) = delete;
-  SealedMapping& operator=(const SealedMapping&) = delete;
-  ~SealedMapping();
+  struct Options {
+    bool writable = false;
+    bool populate = false;  // maps every page at once
+  };
 
-  [[nodiscard]] std::span<const std::byte> bytes() const {
-    return {static_cast<const std::byte*>(start_), size_};
-  }
+  PrivateMapping(int fd, uint64_t start, uint64_t size, Options options);
+  PrivateMapping(const PrivateMapping&) = delete;
+  PrivateMapping& operator=(const PrivateMapping&) = delete;
+  ~PrivateMapping();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return pages_.subspan(lead_); }
+  [[nodiscard]] bool is_writable() const { return is_writable_; }
 
  private:
-  void* start_;
-  uint64_t size_;
+  uint64_t lead_;  // the bytes of the first page that come before `start`
+  bool is_writable_;
+  std::span<std::byte> pages_;
 };
 
 }  // namespace shmpool::os

@@ -86,6 +86,14 @@ def test_arrays_of_indices_give_lists_and_other_indices_are_refused():
             shared[index]
 
 
+def test_index_tensor_of_one_element_gives_a_list_as_longer_ones_do():
+    shared = SharedList("abc")
+    assert shared[torch.tensor([1])] == ["b"] == shared[np.array([1])]
+    assert shared[torch.tensor([[1]])] == [["b"]] and shared[torch.tensor(1)] == "b"
+    with pytest.raises(TypeError, match="no mask"):
+        shared[torch.tensor([True])]
+
+
 def test_repr_is_short():
     assert (
         repr(SharedList([bytes(MIB)] * 2)) == "<SharedList of 2 items, in 2 MiB of shared memory>"
@@ -264,6 +272,23 @@ def test_is_a_dataset_that_workers_get_by_handle(no_pool_yet, method, pooled):
     shared = SharedList((pattern(index), index) for index in range(12))
     options = {"multiprocessing_context": method, "worker_init_fn": SameMemory(shared)}
     check_epoch(loader(shared, num_workers=1, **options), 12)
+
+
+@pytest.mark.parametrize("pooled", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_more_lists_than_a_fork_server_passes_descriptors_reach_workers(no_pool_yet, pooled):
+    if pooled:
+        shmpool.enable(size="4MiB")
+    lists = [SharedList([(pattern(index), index)]) for index in range(300)]
+    options = {"multiprocessing_context": "forkserver", "worker_init_fn": SameFiles(lists)}
+    check_epoch(loader(torch.utils.data.ConcatDataset(lists), 50, **options), 300)
+
+
+class SameFiles:
+    def __init__(self, lists):
+        self.inodes = list(map(inode, lists))
+
+    def __call__(self, _):
+        assert list(map(inode, torch.utils.data.get_worker_info().dataset.datasets)) == self.inodes
 
 
 def test_reading_every_item_copies_nothing_where_a_plain_list_is_copied():

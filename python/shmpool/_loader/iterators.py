@@ -3,26 +3,25 @@
 Classes are patched in place, because libraries keep references to them and subclass them.
 """
 
+import contextlib
 import inspect
+import multiprocessing
 import sys
-import time
-from collections.abc import Callable
-from multiprocessing.process import BaseProcess
+import weakref
+from collections.abc import Callable, Iterator
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Event
 from typing import Any
 
 from torch.utils.data import _utils
 
-from .. import _core, _descriptor, _errors, _log
+from .. import _core, _descriptor, _errors
 from .._diagnostics.epochs import UnusedPoolNotice
-from .._diagnostics.watch import AllWorkers
 from .._runtime import runtime
-from . import worker
+from . import collector, ending, fork_server, generators, worker
+from .arguments import COMMON, Arguments, Common
 from .inbox import Inbox
 from .link import Iterators, Link
-
-_SECONDS_TO_END = 2.0
 
 
 class _Parameters(dict[Callable[..., Any], list[str]]):
@@ -32,6 +31,10 @@ class _Parameters(dict[Callable[..., Any], list[str]]):
         found = inspect.signature(loop).parameters.values()
         names = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
         return self.setdefault(loop, names)
+
+
+class _Starting(weakref.WeakKeyDictionary[Link, Common]):
+    """The loaders that have more workers to start."""
 
 
 def noting_iterator(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +92,8 @@ def closing_link(stock: Callable[..., Any]) -> Callable[..., Any]:
             return
         try:
             link.end_epoch()
-            stock(self)
+            with ending.waiting_once(self):
+                stock(self)
         finally:
             link.close()
 
@@ -108,6 +112,27 @@ def noting_pin_error(stock: Callable[..., Any]) -> Callable[..., Any]:
     return _pin_memory_loop
 
 
+@contextlib.contextmanager
+def starting(process: Any) -> Iterator[None]:
+    """Around the start of any process."""
+    process._config.pop("shmpool_worker", None)  # inherited, if this process is a worker
+    if (taken := take_over(process)) is None:
+        yield
+        return
+    link, worker_id = taken
+    is_fork = _start_method(process) == "fork"
+    process._config["shmpool_worker"] = worker.EarlyStart(link.route, worker_id)
+    try:
+        with collector.forking_a_worker() if is_fork else contextlib.nullcontext():
+            yield
+    except BaseException:  # its traceback keeps the process, which must not keep the dataset's copy
+        runtime.part(_Starting).pop(link, None)
+        process._args = ()
+        raise
+    finally:
+        del process._config["shmpool_worker"]
+
+
 def take_over(process: Any) -> tuple[Link, int] | None:
     """If the process is a loader's worker, make it use the pool. Returns its link and its id."""
     loop: Any = getattr(process, "_target", None)
@@ -116,7 +141,7 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     arguments = dict(zip(runtime.part(_Parameters)[loop], process._args, strict=False))
     is_all_named = len(arguments) == len(process._args)
     arguments.update(process._kwargs)
-    if not is_all_named or any(name not in arguments for name in worker.ARGUMENTS):
+    if not is_all_named or any(name not in arguments for name in (*worker.ARGUMENTS, *COMMON)):
         return None
     link, iterators = None, runtime.part(Iterators)
     for iterator in iterators.alive():
@@ -128,11 +153,24 @@ def take_over(process: Any) -> tuple[Link, int] | None:
         return None
     worker_id = arguments["worker_id"]
     link.watch.add(worker_id, process)
-    runtime.part(_ExitGuard)
+    runtime.part(ending.ExitGuard)
     _descriptor.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     arguments.update(data_queue=None, done_event=None)
+    if (method := _start_method(process)) == "fork":
+        generators.import_numpy_random()
+    else:
+        common = runtime.part(_Starting).pop(link, None) or Common()
+        if worker_id + 1 < arguments.get("num_workers", 0):
+            runtime.part(_Starting)[link] = common
+        arguments = Arguments(arguments, common)
+    if method == "forkserver":
+        fork_server.ensure_running()
     process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}
     return link, worker_id
+
+
+def _start_method(process: Any) -> str | None:
+    return process._start_method or multiprocessing.get_start_method()
 
 
 def _link(iterator: Any, arguments: dict[str, Any]) -> Link | None:
@@ -183,21 +221,3 @@ def _warn_of_unknown_worker() -> None:
             " queue, which is slower, and its failures are not explained."
         ),
     )
-
-
-class _ExitGuard:
-    """At exit, multiprocessing sends workers SIGTERM and waits for them, however long it takes."""
-
-    def __init__(self) -> None:
-        _log.at_exit(self._end_workers)
-
-    @staticmethod
-    def _end_workers() -> None:
-        workers: list[BaseProcess] = runtime.part(AllWorkers).started()
-        for process in workers:
-            process.terminate()
-        deadline = time.monotonic() + _SECONDS_TO_END
-        while time.monotonic() < deadline and any(process.is_alive() for process in workers):
-            time.sleep(0.002)
-        for process in workers:
-            process.kill()

@@ -1,5 +1,14 @@
 """The patches that speed up the start of workers."""
 
-from .patch import Patch
+from .patch import Patch, within
 
-PATCHES: tuple[Patch, ...] = ()
+_SERVER = "multiprocessing.forkserver:_forkserver"
+
+PATCHES = (
+    Patch(
+        _SERVER + "._preload_modules",
+        None,
+        "Has one more module while a loader starts the fork server, which then imports torch.",
+        within(_SERVER + ".", "_forkserver_pid"),
+    ),
+)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from .. import _core
-from .._descriptor import Descriptor
+from .._descriptor import Identity, ReadableFile, reopen
 from . import file
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class _Offer(NamedTuple):
     rank: int
     machine: tuple[object, ...]
     path: str
-    identity: file.Identity
+    identity: Identity
 
 
 class _Group:
@@ -80,14 +80,13 @@ def are_several() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def fill_once(records: Iterable[bytes]) -> Descriptor:
+def fill_once(records: Iterable[bytes]) -> ReadableFile:
     """Return this machine's sealed file. Only its builder iterates over `records`."""
     with contextlib.closing(_Group()) as group:
         own = file.create()
-        path = f"/proc/{os.readlink('/proc/self')}/fd/{own.fd}"
-        offer = _Offer(dist.get_rank(), _machine(), path, file.Identity.of(own.fd))
+        offer = _Offer(dist.get_rank(), _machine(), own.path, Identity.of(own.fd))
         builder = next(other for other in group.exchange(offer) if other.machine == offer.machine)
-        result: Descriptor | None = own
+        result: ReadableFile | None = own
         try:
             if builder == offer:
                 file.fill(own, records)
@@ -118,13 +117,9 @@ def _machine() -> tuple[object, ...]:
     return socket.gethostname(), boot, *spaces, os.geteuid(), os.getegid()
 
 
-def _wait_for(builder: _Offer) -> Descriptor | None:
+def _wait_for(builder: _Offer) -> ReadableFile | None:
     """Return the builder's file once it is sealed, or None if the builder dies first."""
-    try:
-        found = Descriptor(os.open(builder.path, os.O_RDONLY))
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    if file.Identity.of(found.fd) != builder.identity:
+    if (found := reopen(builder.path, builder.identity)) is None:
         return None
     while not _core.is_sealed(found.fd):
         if not _is_alive(builder):
@@ -137,6 +132,6 @@ def _is_alive(builder: _Offer) -> bool:
     # A builder keeps its descriptor until the last exchange. Once it is exiting, the kernel
     # first denies access to its descriptors and then removes them.
     try:
-        return file.Identity.of(builder.path) == builder.identity
+        return Identity.of(builder.path) == builder.identity
     except (FileNotFoundError, PermissionError, ProcessLookupError):
         return False

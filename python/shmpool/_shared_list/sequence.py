@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .._descriptor import Descriptor
+from .._descriptor import ReadableFile
 from .._errors import amount
 from . import file, items, ranks
 
@@ -81,6 +81,8 @@ class SharedList(Sequence[T_co]):
     @overload
     def __getitem__(self, index: list[int] | npt.NDArray[np.integer[Any]]) -> list[T_co]: ...
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int and getattr(index, "ndim", 0):
+            return self._select(index)  # a tensor of one element would pass for an integer
         try:
             # Unpickling stops at the record's end by itself, which saves looking that up.
             record = self._data[self._starts[index] :]
@@ -110,7 +112,7 @@ class SharedList(Sequence[T_co]):
         file.fill(descriptor, records)
         self._open(descriptor, populate=True)
 
-    def _open(self, descriptor: Descriptor, populate: bool) -> None:
+    def _open(self, descriptor: ReadableFile, populate: bool) -> None:
         contents = file.read(descriptor, populate)
         self._file = descriptor
         self._data = contents.data
@@ -154,7 +156,7 @@ def _from_records(cls: type[SharedList[Any]], records: Iterable[bytes]) -> Share
 
 
 def _from_file(
-    cls: type[SharedList[Any]], descriptor: Descriptor, populate: bool
+    cls: type[SharedList[Any]], descriptor: ReadableFile, populate: bool
 ) -> SharedList[Any]:
     made = cls.__new__(cls)
     made._open(descriptor, populate)
@@ -165,7 +167,9 @@ def _by_handle(shared: SharedList[Any]) -> tuple[Any, ...]:
     return _from_handle, (type(shared), shared._file, shared._rows), vars(shared)
 
 
-def _from_handle(cls: type[SharedList[Any]], received: Descriptor, rows: range) -> SharedList[Any]:
+def _from_handle(
+    cls: type[SharedList[Any]], received: ReadableFile, rows: range
+) -> SharedList[Any]:
     made = _from_file(cls, received, populate=False)
     # A range that runs backwards to the first row stops below 0, where a slice would wrap around.
     part = slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step) if rows else slice(0)

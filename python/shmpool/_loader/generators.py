@@ -1,0 +1,35 @@
+"""Importing a module that has a random generator, ahead of the forks that would each import it.
+
+Each of those forks would have seeded a generator of its own. So, until the program itself seeds the
+generator or draws from it, every fork still does.
+"""
+
+import importlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+
+
+class Unseeded:
+    def __init__(self, state: Callable[[], object], seed: Callable[[], object]) -> None:
+        self._state, self._seed = state, seed
+        self._first: object = state()
+        os.register_at_fork(before=self._look, after_in_child=self._reseed)
+
+    def _look(self) -> None:
+        """In the parent, where a thread that has the generator's lock can still release it."""
+        if self._first is not None and self._state() != self._first:
+            self._first = None
+
+    def _reseed(self) -> None:
+        if self._first is not None:
+            self._seed()
+            self._first = self._state()
+
+
+def import_numpy_random() -> None:
+    """Torch's worker loop imports it, which would take a forked worker longer than the fork."""
+    if "numpy.random" not in sys.modules:
+        random = importlib.import_module("numpy.random")
+        Unseeded(lambda: pickle.dumps(random.get_state(legacy=False)), random.seed)

@@ -1,0 +1,84 @@
+"""Files in memory that are written once, within the memory limit, and then sealed."""
+
+import io
+import os
+import pickle
+from typing import Any
+
+from . import _core
+from ._descriptor import ReadableFile
+from ._runtime import runtime
+
+_STEP = 1 << 20  # the most that is gathered, so that no second copy builds up in private memory
+
+
+def create(name: str) -> ReadableFile:
+    return ReadableFile(_core.sealable_memfd(name))
+
+
+def read(file: ReadableFile) -> io.BufferedReader:
+    return io.BufferedReader(_Reader(file), _STEP)
+
+
+class Writer:
+    """Fills an empty file inside a ``with``, and seals it. After an exception it is sealed empty.
+
+    Raises:
+        Shortage: The bytes that `size` counts do not fit.
+    """
+
+    def __init__(self, file: ReadableFile) -> None:
+        self.file = file
+        self.size = 0
+        self._written = 0
+        self._gathered = bytearray()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                self._append(self._gathered)
+        finally:
+            if failure is not None or self._written < self.size:
+                os.ftruncate(self.file.fd, 0)  # at once, since a traceback keeps the file open
+            _core.seal(self.file.fd)
+
+    def write(self, data: Any) -> None:
+        """`data` is a contiguous buffer, and is not read after this returns."""
+        if type(data) is not bytes:
+            data = pickle.PickleBuffer(data).raw()
+        self.size += len(data)
+        if len(self._gathered) + len(data) < _STEP:
+            self._gathered += data
+        else:
+            gathered, self._gathered = self._gathered, bytearray()
+            self._append(gathered)
+            self._append(data)
+
+    def align(self, unit: int) -> None:
+        self.write(bytes(-self.size % unit))
+
+    def _append(self, data: bytes | bytearray | memoryview) -> None:
+        fd, rest = self.file.fd, memoryview(data)
+        if rest:
+            runtime.headroom().reserve(fd, self._written, len(rest), self.size)
+        while rest:
+            count = os.pwrite(fd, rest[: 16 * _STEP], self._written)
+            self._written, rest = self._written + count, rest[count:]
+
+
+class _Reader(io.RawIOBase):
+    """Keeps a position of its own, since other processes share that of the descriptor."""
+
+    def __init__(self, file: ReadableFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self._file.fd, [buffer], self._position)
+        self._position += count
+        return count

@@ -1,0 +1,335 @@
+"""Workers that are not forks get one pickle of their dataset, and share its arrays."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import multiprocessing
+import os
+import pickle
+import resource
+import threading
+from multiprocessing import reduction
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import get_worker_info
+
+import shmpool
+from machines import GIB
+from support import FEW_CORES, MIB, call, loader, pattern, unchanged, wait_until
+
+LONG = pytest.mark.long
+METHODS = pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=LONG)])
+
+pytestmark = [pytest.mark.usefixtures("pool"), pytest.mark.filterwarnings(FEW_CORES)]
+
+
+class Holding:
+    """Item `index` is ``look(self)`` in worker `index`."""
+
+    def __init__(self, look=id, **parts):
+        vars(self).update(parts, look=look)
+
+    def __getitem__(self, index):
+        return self.look(self)
+
+
+def workers(dataset, count=2, method="forkserver", **options):
+    options = {"collate_fn": unchanged, "multiprocessing_context": method} | options
+    return loader(dataset, None, sampler=range(count), num_workers=count, **options)
+
+
+def copies(pids=("self",)):
+    """The inode of each copy of a dataset, or of its pickle, that those processes have."""
+    names, found = ("shmpool-dataset", "shmpool-pickle", "shmpool-arguments"), set()
+    for pid in pids:
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        found |= {int(line.split()[4]) for line in lines if any(name in line for name in names)}
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if any(name in os.readlink(link) for name in names):
+                    found.add(link.stat().st_ino)
+    return found
+
+
+def file_under(address):
+    """The name and the inode of what is mapped there."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, _, _, inode, *name = line.split()
+        if int(span.partition("-")[0], 16) <= address < int(span.partition("-")[2], 16):
+            return "".join(name[:1]), int(inode)
+    raise AssertionError
+
+
+class Counted(Holding):
+    pickles = 0
+
+    def __getstate__(self):
+        self.pickles += 1
+        return vars(self)
+
+
+def count_of_pickles(dataset):
+    return dataset.pickles
+
+
+@METHODS
+def test_dataset_is_pickled_once_for_each_iterator(method):
+    dataset = Counted(count_of_pickles, tensor=pattern(1), pipe=multiprocessing.Pipe())
+    batches = workers(dataset, 3, method)
+    assert [list(batches), list(batches)] == [[1, 1, 1], [2, 2, 2]]
+
+
+class Meeting:
+    """Unpickled only once every worker has come to it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __setstate__(self, state):
+        (state["folder"] / str(os.getpid())).touch()
+        wait_until(lambda: len(os.listdir(state["folder"])) == 4)
+
+
+def total(dataset):
+    return len(dataset.data) + sum(map(int, dataset.tensors))
+
+
+@METHODS
+def test_trainer_waits_for_no_worker_and_workers_start_side_by_side(method, tmp_path):
+    # Old releases of torch may take a descriptor for each tensor.
+    tensors = [torch.tensor(1) for _ in range(1000 if method == "forkserver" else 10)]
+    dataset = Holding(total, meeting=Meeting(tmp_path), data=bytes(MIB), tensors=tensors)
+    batches = iter(workers(dataset, 3, method))
+    (tmp_path / "trainer").touch()
+    assert list(batches) == [MIB + len(tensors)] * 3
+
+
+def read_all(dataset):
+    return int(dataset.array.sum()), file_under(dataset.array.ctypes.data), anonymous_memory()
+
+
+def anonymous_memory():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def test_eight_workers_hold_one_copy_which_goes_with_them():
+    [(_, _, without)] = workers(Holding(read_all, array=np.ones(1, np.uint8)), 1)
+    batches = iter(workers(Holding(read_all, array=np.ones(64 * MIB, np.uint8)), 8))
+    sums, files, sizes = zip(*(next(batches) for _ in range(8)), strict=True)
+    assert set(sums) == {64 * MIB} and max(sizes) < without + 16 * MIB
+    assert len(set(files)) == 1
+    assert copies(worker.pid for worker in batches._workers) == {files[0][1]}
+    assert not copies()
+
+
+def files_under_columns(dataset):
+    addresses = [dataset.frame[name].to_numpy().ctypes.data for name in dataset.frame]
+    addresses += [column.chunk(0).buffers()[-1].address for column in dataset.table.columns]
+    return {file_under(each) for each in addresses}, dataset.table["text"][-1].as_py()
+
+
+def test_columns_of_frames_and_tables_are_shared():
+    pandas, arrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    columns = {"n": np.arange(9999), "x": np.ones(9999), "time": np.arange(9999).astype("M8[s]")}
+    table = arrow.table(columns | {"text": np.arange(9999).astype(str)})
+    dataset = Holding(files_under_columns, frame=pandas.DataFrame(columns), table=table)
+    first, second = workers(dataset)
+    [(name, _)] = first[0]
+    assert first == second and name == "/memfd:shmpool-dataset" and first[1] == "9998"
+
+
+def write_everywhere(dataset):
+    worker = get_worker_info().id
+    dataset.array[worker] = dataset.tensor[worker] = 1 + worker
+    with dataset.lock:
+        dataset.value.value += 1
+    dataset.queue.put(worker)
+    dataset.pipe.send(pattern(worker))
+    dataset.barrier.wait(60)
+    return dataset.array[:2].tolist(), dataset.tensor[:2].tolist(), dataset.records[worker]
+
+
+@METHODS
+def test_write_to_an_array_is_private_and_all_that_stock_shares_is_shared(method):
+    context = multiprocessing.get_context(method)
+    reader, writer = context.Pipe(duplex=False)
+    parts = {"lock": context.Lock(), "value": context.Value("i"), "queue": context.Queue()}
+    parts |= {"barrier": context.Barrier(2), "pipe": writer, "records": shmpool.SharedList("ab")}
+    dataset = Counted(write_everywhere, array=np.zeros(MIB), tensor=torch.zeros(MIB), **parts)
+    assert list(workers(dataset, 2, method)) == [([1, 0], [1, 2], "a"), ([0, 2], [1, 2], "b")]
+    assert not dataset.array.any() and dataset.tensor[:2].tolist() == [1, 2]
+    assert (dataset.value.value, dataset.pickles) == (2, 1)
+    assert {dataset.queue.get(timeout=30) for _ in range(2)} == {0, 1}
+    assert {int(reader.recv()[0]) for _ in range(2)} == {0, 1}
+
+
+def note_in_manager(dataset):
+    dataset.notes.append(get_worker_info().id)
+
+
+@LONG
+def test_managers_proxy_works_and_outlives_the_workers():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        dataset = Holding(note_in_manager, notes=manager.list())
+        for _ in range(2):
+            list(workers(dataset))
+        assert sorted(dataset.notes) == [0, 0, 1, 1]
+
+
+class OwnDescriptor:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return read_descriptor, (reduction.DupFd(self.file.fileno()),)
+
+
+def read_descriptor(duplicate):
+    return os.pread(duplicate.detach(), 9, 0)
+
+
+class OwnMessage:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        return pickle.loads, (bytes(reduction.ForkingPickler.dumps(self.tensor)),)
+
+
+def the_part(dataset):
+    return list(map(int, dataset.part))
+
+
+@METHODS
+@pytest.mark.parametrize("kind", ["descriptor", "message"])
+def test_reducer_whose_result_is_good_for_one_child_runs_for_each(kind, method, tmp_path):
+    (tmp_path / "file").write_bytes(b"\1\2")
+    with open(tmp_path / "file") as file:
+        part = OwnDescriptor(file) if kind == "descriptor" else OwnMessage(torch.tensor([1, 2]))
+        dataset = Counted(the_part, part=part)
+        assert list(workers(dataset, 3, method)) == [[1, 2]] * 3 and dataset.pickles == 3
+
+
+def test_program_that_has_put_in_its_own_pickler_keeps_it(monkeypatch):
+    class Lenient(reduction.ForkingPickler):
+        def reducer_override(self, value):
+            return (list, ([7],)) if value is part else NotImplemented
+
+    part = threading.Lock()
+    monkeypatch.setattr(reduction, "ForkingPickler", Lenient)
+    assert list(workers(Holding(the_part, part=part))) == [[7], [7]]
+
+
+def load_under_a_file_size_limit():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, 16 * MIB))
+    shmpool.enable(size="1MiB")
+    [(found, _, _)] = workers(Holding(read_all, array=np.ones(20 * MIB, np.uint8)), 1)
+    assert found == 20 * MIB and shmpool.stats().reserved_bytes
+
+
+@LONG
+def test_dataset_that_is_larger_than_ulimit_f_goes_as_on_stock():
+    call(load_under_a_file_size_limit)
+
+
+def corners(dataset):
+    found = [(int(each.flat[0]), int(each.flat[-1])) for each in dataset.arrays]
+    for each in dataset.arrays:
+        each.flat[0] = 99
+    return found, {file_under(each.ctypes.data)[1] for each in dataset.arrays}
+
+
+def test_memmap_larger_than_memory_goes_by_its_file_though_that_was_replaced(tmp_path):
+    path, rows = tmp_path / "sparse", psutil.virtual_memory().total // MIB * 2
+    made = np.memmap(path, np.uint8, "w+", shape=(rows, MIB))
+    made[0, :2], made[1, 0], made[-1, -1] = (1, 2), 3, 4
+    whole, inode = np.memmap(path, np.uint8, "r", shape=made.shape), path.stat().st_ino
+    path.unlink()
+    path.write_bytes(bytes(MIB))
+    dataset = Holding(corners, arrays=[whole, whole[1:], whole[:, 1:], whole[:1]])
+    assert list(workers(dataset)) == [([(1, 4), (3, 4), (2, 4), (1, 0)], {inode})] * 2
+    assert whole[0, 0] == 1
+
+
+def test_hundreds_of_memmaps_pass_a_fork_server_beside_many_pipes(tmp_path):
+    arrays = []
+    for number in range(260):
+        np.save(tmp_path / f"{number}.npy", np.full(1 << 15, number, np.int16))
+        arrays.append(np.load(tmp_path / f"{number}.npy", mmap_mode="r"))
+    dataset = Holding(corners, arrays=arrays, pipes=[multiprocessing.Pipe() for _ in range(40)])
+    [(found, inodes)] = workers(dataset, 1)
+    assert found == [(number, number) for number in range(260)]
+    assert inodes & {path.stat().st_ino for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize("make", [functools.partial(np.ones, dtype=np.uint8), bytes])
+def test_dataset_that_does_not_fit_is_named_with_its_whole_size(machine, make):
+    machine.join(2)
+    machine.group(GIB, charged=GIB - 30 * MIB)
+    dataset = Holding(parts=[make(20 * MIB) for _ in range(3)])
+    words = r"copy the dataset, a Holding of 60 MiB .*cgroup's memory limit.*mmap_mode"
+    with pytest.raises(shmpool.OutOfSharedMemoryError, match=words):
+        iter(workers(dataset))
+
+
+@dataclasses.dataclass
+class Compose:
+    transforms: list
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    inner: object
+
+
+class Refusing:
+    def __getstate__(self):
+        raise ValueError("an open file")
+
+
+class Making:
+    def __getstate__(self):
+        return threading.Lock()
+
+
+def local_object():
+    class Local:
+        pass
+
+    return Local()
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+@pytest.mark.parametrize(
+    ("make", "path", "remedy"),
+    [
+        (lambda: Compose([abs, 1, lambda x: x]), "dataset.transform.transforms[2], the fu", "top"),
+        (lambda: {"a": Slotted((threading.Lock(),))}, "dataset.transform['a'].inner[0],", "getst"),
+        (lambda: functools.partial(abs, key=local_object()), ".keywords['key'],", "its class"),
+        (lambda: collections.defaultdict(lambda: 0), "transform.default_factory,", "partial"),
+        (lambda: np.array([1, Refusing()]), "dataset.transform.flat[1],", "each worker"),
+        (Making, "type lock that a __getstate__", "each worker"),
+    ],
+)
+def test_part_that_cannot_be_pickled_is_named_in_stocks_exception(make, path, remedy):
+    dataset = Holding(before=[Compose([np.ones(MIB)])], transform=make())
+    with pytest.raises(Exception) as stock:
+        pickle.dumps(dataset)
+    with pytest.raises(stock.type) as caught:
+        iter(workers(dataset))
+    first, words = str(caught.value).split("\n")
+    assert (caught.type, first) == (stock.type, str(stock.value))
+    assert path in words and remedy in words and "multiprocessing_context='fork'" in words
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+@pytest.mark.parametrize("name", ["collate_fn", "worker_init_fn"])
+def test_function_that_cannot_be_pickled_is_named_with_its_line(name):
+    with pytest.raises(Exception, match=rf"pickle {name}, the function \S+ \({__file__}, line"):
+        iter(workers(Holding(), **{name: lambda _: 0}))

@@ -23,6 +23,7 @@ from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
 ALONE = {
     "holds": "Many kept tensors",
     "records": "SharedList",
+    "starts": "Starting workers",
 }
 
 

@@ -1,28 +1,103 @@
 // What processes show of themselves, as Python sees it.
 // Locking: every call keeps the GIL.
-#include "bindings/python.h"
+#include "bindings/monitor.h"
+
+#include <array>
+
 #include "pool/snapshot.h"
 #include "worker_memory/allocator.h"
 
 namespace shmpool {
 namespace {
 
+// An iterator that shows in a member's entry how far it has got. It is written against the C API,
+// since a step through pybind11 would cost as much as reading a small sample.
+struct Follower {
+  PyObject base;
+  PyObject* source;
+  PyObject* owner;  // keeps the member mapped
+  Member* member;
+  int64_t position;
+
+  static PyObject* next(PyObject* object) {
+    auto& self = *reinterpret_cast<Follower*>(object);
+    PyObject* const item = PyIter_Next(self.source);
+    self.member->position.store(item != nullptr ? self.position++ : -1, std::memory_order_relaxed);
+    return item;
+  }
+
+  static void destroy(PyObject* object) {
+    const auto& self = *reinterpret_cast<Follower*>(object);
+    PyTypeObject* const type = Py_TYPE(object);
+    Py_DECREF(self.source);
+    Py_DECREF(self.owner);
+    type->tp_free(object);
+    Py_DECREF(type);
+  }
+
+  static PyTypeObject* make_type() {
+    std::array<PyType_Slot, 4> slots{{{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
+                                      {Py_tp_iternext, reinterpret_cast<void*>(next)},
+                                      {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                      {}}};
+    PyType_Spec spec{.name = "shmpool._core.Follower",
+                     .basicsize = sizeof(Follower),
+                     .itemsize = 0,
+                     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                     .slots = slots.data()};
+    PyObject* const type = PyType_FromSpec(&spec);
+    if (type == nullptr) throw py::error_already_set();
+    return reinterpret_cast<PyTypeObject*>(type);
+  }
+};
+
 // A member's entry in the header, which stays mapped for as long as the pool does.
-void bind_workers(py::module_& module, PoolClass& pool) {
+void bind_members(const py::module_& module) {
+  const auto note = [](Member& self, uint64_t activity, int64_t batch) {
+    self.position.store(-1, std::memory_order_relaxed);
+    self.activity.store(activity, std::memory_order_relaxed);
+    self.batch.store(batch, std::memory_order_relaxed);
+    const uint64_t now = os::now();
+    self.since.store(now, std::memory_order_relaxed);
+    return now;
+  };
+  const auto follow = [type = Follower::make_type()](py::object self, py::iterator source) {
+    auto& member = self.cast<Member&>();
+    auto* const follower = PyObject_New(Follower, type);
+    if (follower == nullptr) throw py::error_already_set();
+    follower->source = source.release().ptr();
+    follower->owner = self.release().ptr();
+    follower->member = &member;
+    follower->position = 0;
+    return py::reinterpret_steal<py::object>(&follower->base);
+  };
+  // A request that still waits for the GIL will do for this one too.
+  const auto ask_for_stack = [](Member& self) {
+    if (self.stack_request != StackRequest::kWaitsForGil) self.stack_request = StackRequest::kMade;
+  };
   py::class_<Member>(module, "Member")
-      .def("note",
-           [](Member& self, uint64_t activity, int64_t batch) {
-             self.activity = activity;
-             self.batch = batch;
-             return self.since = os::now();
-           })
+      .def("note", note)
+      .def("follow", follow)
+      .def("ask_for_stack", ask_for_stack)
+      .def_property_readonly(
+          "stack_request",
+          [](const Member& self) { return static_cast<int>(self.stack_request.load()); })
       .def_property_readonly("slot", [](const Member& self) { return self.slot.load(); })
+      .def_property_readonly("pid", [](const Member& self) { return self.pid.load(); })
       .def_property_readonly("activity", [](const Member& self) { return self.activity.load(); })
       .def_property_readonly("batch", [](const Member& self) { return self.batch.load(); })
+      .def_property_readonly("position", [](const Member& self) { return self.position.load(); })
       .def_property(
           "answer", [](const Member& self) { return self.answer.load(); },
           [](Member& self, uint64_t answer) { self.answer = answer; });
+}
 
+void do_workers_chores(bool memory_is_short) {
+  answer_stack_request();
+  worker_memory::tend(memory_is_short);
+}
+
+void bind_workers(py::module_& module, PoolClass& pool) {
   const auto find_worker = [](Pool& self, int pid) -> Member* {
     for (Slot slot = 0; slot < self.header().ledger.slots; ++slot) {
       Member& member = self.header().members[slot];
@@ -34,17 +109,31 @@ void bind_workers(py::module_& module, PoolClass& pool) {
     const bool lives = slot < kMaxProcesses && self.file().byte_is_locked(slot);
     return lives ? &self.header().members[slot] : nullptr;
   };
-  const auto serve = [](Pool& self, std::string_view trainer, int worker_id) {
+  // A dead worker's entry stays as it was, until another process takes its slot.
+  const auto worker_of = [](Pool& self, uint64_t loader, int worker_id) -> Member* {
+    for (Member& member : self.header().members) {
+      if (member.loader == loader && member.worker_id == worker_id) return &member;
+    }
+    return nullptr;
+  };
+  const auto serve = [](Pool& self, std::string_view trainer, uint64_t loader, int worker_id) {
     const Slot slot = self.this_process().id;
     Member& member = self.header().members[slot];
     member.slot = slot;
     member.worker_id = worker_id;
-    housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), worker_memory::tend);
+    member.batch = member.position = -1;
+    member.loader = loader;
+    housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), do_workers_chores);
     return &member;
   };
   pool.def("member", find_worker, py::return_value_policy::reference_internal)
       .def("member_at", member_at, py::return_value_policy::reference_internal)
-      .def("serve", serve, py::return_value_policy::reference_internal);
+      .def("worker_of", worker_of, py::return_value_policy::reference_internal)
+      .def("serve", serve, py::return_value_policy::reference_internal)
+      .def("is_nearly_full", &housekeeping::is_nearly_full)
+      .def_property(
+          "need", [](const Pool& self) { return housekeeping::outlook_of(self).need.load(); },
+          [](Pool& self, uint64_t need) { housekeeping::outlook_of(self).need = need; });
   module.def("start_housekeeping", &housekeeping::start);
 }
 
@@ -70,7 +159,10 @@ void bind_snapshots(const py::module_& module) {
 }  // namespace
 
 void bind_monitor(py::module_& module, PoolClass& pool) {
+  bind_members(module);
   bind_workers(module, pool);
+  bind_stacks(module);
+  bind_forks(module);
   bind_snapshots(module);
 }
 

@@ -1,13 +1,21 @@
 #include "pool/housekeeping.h"
 
+#include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "os/threads.h"
+
 namespace shmpool::housekeeping {
 namespace {
+
+using SteadyClock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kRound(250);
 
 struct Duty {
   std::shared_ptr<Pool> pool;
@@ -16,8 +24,15 @@ struct Duty {
 };
 
 struct State {
+  [[nodiscard]] bool is_paused() const { return pauses > 0 && !duty.pool; }
+
   std::mutex mutex;
-  bool running = false;
+  std::condition_variable changed;
+  bool wanted = false, running = false;
+  int pauses = 0;
+  int ended_thread = 0;  // its id, until the kernel is seen to have forgotten it
+  // Kept across pauses, or a program that forks often would never get a round.
+  SteadyClock::time_point next_round = SteadyClock::now() + kRound;
   std::vector<std::shared_ptr<Pool>> attached;
   Duty duty;
 };
@@ -28,17 +43,30 @@ State& state() {
   return *current;
 }
 
-void serve_trainer() {
-  std::unique_lock lock(state().mutex);
-  const Duty duty = state().duty;
-  lock.unlock();
-  if (!duty.pool) return;
+// One member looks for all, and all of them together spend at most 0.5% of the time on it.
+void look_at_headroom(const Pool& pool) {
+  constexpr uint64_t kShortest = std::chrono::nanoseconds(kRound).count() * 4 / 5;
+  constexpr uint64_t kLongest = 10 * kShortest;
+  Outlook& outlook = outlook_of(pool);
+  const uint64_t now = os::now();
+  uint64_t due = outlook.due;
+  if (now < due || !outlook.due.compare_exchange_strong(due, now + kShortest)) return;
+  const uint64_t began = os::thread_time();
+  outlook.is_short = pool.headroom().is_short();
+  if (outlook.is_wanted.exchange(false)) {
+    const auto room = pool.headroom().cgroup();
+    outlook.is_nearly_full = room && room->available + room->doubtful <= room->limit / 10;
+  }
+  outlook.due = now + std::clamp(200 * (os::thread_time() - began), kShortest, kLongest);
+}
+
+void serve_trainer(const Duty& duty) {
   if (!duty.pool->process_lives(duty.trainer)) {
     // A worker that is not stuck in the dataset notices too, and has this long to end in order.
     std::this_thread::sleep_for(std::chrono::seconds(3));
     std::_Exit(0);
   }
-  duty.chore(duty.pool->headroom().is_short());
+  duty.chore(outlook_of(*duty.pool).is_short);
 }
 
 void detach_if_deserted(const std::shared_ptr<Pool>& pool) {
@@ -53,22 +81,49 @@ void attempt(const std::function<void()>& job) try { job(); } catch (const std::
   return;
 }
 
-void* run(void* /*unused*/) {
-  while (true) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(250));
-    attempt(serve_trainer);
-    for (const auto& pool : Pool::all()) {
-      attempt([&] { pool->tend(); });
-      attempt([&] { detach_if_deserted(pool); });
-    }
+void make_round(const Duty& duty) {
+  const auto pools = Pool::all();
+  for (const auto& pool : pools) {
+    if (pool == duty.pool || outlook_of(*pool).is_wanted) attempt([&] { look_at_headroom(*pool); });
   }
+  if (duty.pool) attempt([&] { serve_trainer(duty); });
+  for (const auto& pool : pools) {
+    attempt([&] { pool->tend(); });
+    attempt([&] { detach_if_deserted(pool); });
+  }
+}
+
+void* run(void* /*unused*/) {
+  State& own = state();
+  std::unique_lock lock(own.mutex);
+  while (!own.changed.wait_until(lock, own.next_round, [&] { return own.is_paused(); })) {
+    const Duty duty = own.duty;
+    lock.unlock();
+    make_round(duty);
+    lock.lock();
+    own.next_round = SteadyClock::now() + kRound;
+  }
+  own.running = false;
+  own.ended_thread = os::thread_id();
+  own.changed.notify_all();
+  return nullptr;
+}
+
+// Needs the mutex.
+void start_if_wanted(State& own) {
+  if (own.wanted && !own.running && !own.is_paused()) own.running = os::start_thread(run);
 }
 
 }  // namespace
 
+Outlook& outlook_of(const Pool& pool) {
+  return pool.header().members[pool.header().creator.id].outlook;
+}
+
 void start() {
   const std::scoped_lock lock(state().mutex);
-  state().running = state().running || os::start_thread(run);
+  state().wanted = true;
+  start_if_wanted(state());
 }
 
 void start_if_grown() {
@@ -85,9 +140,47 @@ void keep_attached(std::shared_ptr<Pool> pool) {
 }
 
 void serve(std::shared_ptr<Pool> pool, const Owner& trainer, void (*chore)(bool)) {
+  {
+    const std::scoped_lock lock(state().mutex);
+    state().duty = {.pool = std::move(pool), .trainer = trainer, .chore = chore};
+  }
   start();
+}
+
+bool is_nearly_full(const Pool& pool) {
+  Outlook& outlook = outlook_of(pool);
+  outlook.is_wanted = true;
+  return outlook.is_nearly_full;
+}
+
+Pause::Pause() : state_(&state()) {
   const std::scoped_lock lock(state().mutex);
-  state().duty = {.pool = std::move(pool), .trainer = trainer, .chore = chore};
+  ++state().pauses;
+  state().changed.notify_all();
+}
+
+Pause::~Pause() {
+  if (state_ != &state()) return;
+  const std::scoped_lock lock(state().mutex);
+  --state().pauses;
+  start_if_wanted(state());
+}
+
+bool Pause::is_pending() const {
+  State& own = state();
+  const std::scoped_lock lock(own.mutex);
+  if (own.ended_thread != 0 && !os::thread_exists(own.ended_thread)) own.ended_thread = 0;
+  return state_ == &own && own.is_paused() && (own.running || own.ended_thread != 0);
+}
+
+void Pause::wait() const {
+  const auto deadline = SteadyClock::now() + std::chrono::seconds(1);
+  State& own = state();
+  std::unique_lock lock(own.mutex);
+  own.changed.wait_until(lock, deadline, [&] { return !own.running || !own.is_paused(); });
+  lock.unlock();
+  while (is_pending() && SteadyClock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::microseconds(10));
 }
 
 }  // namespace shmpool::housekeeping

@@ -7,20 +7,37 @@
 
 namespace shmpool {
 
+// What the members of a pool know of its room. Whoever finds a look due takes it, for all.
+struct Outlook {
+  std::atomic<uint64_t> due;    // on os::now()'s clock
+  std::atomic<bool> is_short;   // as Headroom::is_short()
+  std::atomic<bool> is_wanted;  // a trainer has asked for is_nearly_full since the last look
+  std::atomic<uint64_t> need;   // the size of pool at which no worker would have waited for room
+  std::atomic<bool> is_nearly_full;  // nine tenths of a cgroup's limit are in use
+};
+
+// How far a worker has got with its trainer's request for its Python stack.
+enum class StackRequest : uint8_t { kNone, kMade, kWaitsForGil, kAnswered };
+
 struct Member {
   std::atomic<uint32_t> slot;  // its own place in the header
   std::atomic<int32_t> pid;
   std::atomic<int32_t> worker_id;  // -1 if it is not a worker
+  std::atomic<StackRequest> stack_request;
+  std::atomic<uint64_t> loader;    // a number that the trainer chose, for a worker
   std::atomic<uint64_t> activity;  // a number that Python gives meaning to
   std::atomic<uint64_t> since;     // on os::now()'s clock
   std::atomic<int64_t> batch;
-  std::atomic<uint64_t> answer;  // the trainer's reply to a worker that waits for room
+  std::atomic<int64_t> position;  // in the batch, of the sample that is being read; or -1
+  std::atomic<uint64_t> answer;   // the trainer's reply to a worker that waits for room
+  Outlook outlook;                // used only in the slot of the pool's creator
 
   // For a slot that has just been taken.
   void reset() {
     pid = 0;
     worker_id = -1;
-    activity = answer = 0;
+    stack_request = StackRequest::kNone;
+    loader = activity = answer = 0;
   }
 };
 

@@ -1,12 +1,13 @@
 """The ``shmpool`` command."""
 
 import argparse
+import importlib
 import importlib.metadata
 import json
 import signal
 import sys
 
-from ._cli import doctor, status
+from ._cli import status
 
 
 def main() -> int:
@@ -14,6 +15,7 @@ def main() -> int:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments = _parser().parse_args()
     if arguments.command == "doctor":
+        doctor = importlib.import_module("shmpool._cli.doctor")  # it imports torch
         report = doctor.examine()
         print(json.dumps(report, indent=2) if arguments.json else doctor.render(report))
         return 0 if report["ok"] else 1

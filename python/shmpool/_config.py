@@ -1,5 +1,9 @@
 """Settings, from arguments and variables."""
 
+import difflib
+import functools
+import logging
+import multiprocessing
 import numbers
 import os
 import re
@@ -8,6 +12,16 @@ from typing import NamedTuple
 from _shmpool_boot import OFF, variable
 
 DEFAULT_SIZE = 64 << 20
+VARIABLES = (
+    "SHMPOOL_SIZE",
+    "SHMPOOL_MAX_SIZE",
+    "SHMPOOL_DIR",
+    "SHMPOOL_LOG",
+    "SHMPOOL_WORKER_CACHE",
+    "SHMPOOL_MEMORY_CHECK",
+    "SHMPOOL_DIAGNOSE",
+    "SHMPOOL_QUEUES",
+)
 _LARGEST_SIZE = 1 << 60
 _ON = ("1", "true", "yes", "on")
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgtp])i?)?(?:b|bytes?)?")
@@ -27,6 +41,15 @@ class Settings(NamedTuple):
 
 def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
     """Fill in what the arguments leave open from the variables, then from the defaults."""
+    is_first_process = multiprocessing.current_process().name == "MainProcess"
+    if is_first_process and not is_switched_off("SHMPOOL_DIAGNOSE"):
+        for name in unknown_variables():
+            _warn_once_of(name)
+    return read(size, max_size, directory)
+
+
+def read(size: object = None, max_size: object = None, directory: object = None) -> Settings:
+    """The same, without a warning."""
     size_name, size = _given("size", size, "SHMPOOL_SIZE")
     max_name, max_size = _given("max_size", max_size, "SHMPOOL_MAX_SIZE")
     most = None if max_size is None else _bytes(max_name, max_size)
@@ -70,6 +93,27 @@ def switch(name: str, default: bool = False) -> bool:
 def is_switched_off(name: str) -> bool:
     """For where a malformed value cannot be reported, and must not stop the program."""
     return variable(name).lower() in OFF[1:]
+
+
+def unknown_variables() -> list[str]:
+    """Those that look like settings and are none. SHMPOOL_TEST_* is for the project's own tests."""
+    names = [name for name in os.environ if name.upper().startswith("SHMPOOL") and variable(name)]
+    known = ("SHMPOOL", *VARIABLES)
+    return sorted(name for name in names if name not in known and "_TEST_" not in name)
+
+
+def about_unknown(name: str) -> str:
+    endings = [known.removeprefix("SHMPOOL") for known in ("SHMPOOL", *VARIABLES)]
+    nearest = difflib.get_close_matches(name.upper().removeprefix("SHMPOOL"), endings, 1, 0.5)
+    hint = f"The settings are {', '.join(VARIABLES)}."
+    if nearest:
+        hint = f"Did you mean SHMPOOL{nearest[0]}?"
+    return f"{name} is not a setting, and is ignored. {hint}"
+
+
+@functools.cache
+def _warn_once_of(name: str) -> None:
+    logging.getLogger("shmpool").warning("shmpool: %s", about_unknown(name))
 
 
 def _given(argument: str, value: object, name: str) -> tuple[str, object]:

@@ -40,8 +40,13 @@ def report_pool(pool: _core.Pool, settings: Settings) -> None:
 
     def report_peak() -> None:
         peak = pool.stats().peak_used_bytes
-        suggestion = max(1, math.ceil(1.25 * peak / 2**20))  # a quarter more covers the gaps
-        info(f"peak use was {amount(peak)}; suggested SHMPOOL_SIZE={suggestion}MiB", name)
+        limit = pool.max_size()
+        # A quarter more covers the gaps. But where a batch found no room, the peak says too little.
+        size = max(1, math.ceil(max(min(1.25 * peak, limit), pool.need) / 2**20))
+        suggestion = f"SHMPOOL_SIZE={size}MiB"
+        if size << 20 > limit:
+            suggestion += f" SHMPOOL_MAX_SIZE={size}MiB"
+        info(f"peak use was {amount(peak)}; suggested {suggestion}", name)
 
     at_exit(report_peak)
 

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import shmpool
 from shmpool._diagnostics import advice, epochs
-from shmpool._diagnostics.figures import Figures
+from shmpool._diagnostics.figures import EpochReport, Figures
+from shmpool._diagnostics.vitals import Vitals
 from support import MIB, Numbered, call, check_epoch, items, loader, pattern, stack
 
 
@@ -76,9 +77,12 @@ def test_loader_that_keeps_up_with_no_worker_to_spare_gets_no_advice(reports):
 
 def test_more_workers_are_not_advised_when_the_cores_are_busy(monkeypatch):
     monkeypatch.setattr(advice.os, "sched_getaffinity", lambda _: range(2))
-    busy = {"batches": 100, "seconds": 10, "waited": 9, "dataset": 20, "user_cpu": 19}
-    assert advice.for_epoch(Figures("x", workers=2, **busy)) is None
-    assert "16 of them take turns on 2" in advice.for_epoch(Figures("x", workers=16, **busy))
+
+    def advice_for(workers):
+        totals = EpochReport(100, 10, 9, dataset_seconds=20, user_cpu_seconds=19, workers=workers)
+        return advice.for_epoch(Figures("x", totals, vitals=[Vitals()]))
+
+    assert advice_for(2) is None and "16 of them take turns on 2" in advice_for(16)
 
 
 def run_short_epochs():

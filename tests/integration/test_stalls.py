@@ -108,7 +108,7 @@ def test_warning_comes_before_a_long_time_out_and_off_the_main_thread():
     ("stall", "words"),
     [
         (spin, r"(?s)(?=.*is using CPU)(?=.*\bspin\b)"),
-        (lambda: hold_the_gil_after_the_first(1), "hold_the_gil_after_the_first"),
+        (lambda: hold_the_gil_after_the_first(1), "Native code holds the GIL"),
         (lambda: signal.raise_signal(signal.SIGSTOP), "stopped"),
     ],
     ids=["spinning", "holding_the_gil", "stopped"],

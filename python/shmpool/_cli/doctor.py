@@ -52,7 +52,8 @@ def examine() -> dict[str, Any]:
             "The pool works here, but SHMPOOL=1 alone does not turn it on. Unset"
             " TORCH_DEVICE_BACKEND_AUTOLOAD if it is set, or call shmpool.enable()."
         )
-    return report | {"ok": not problem, "verdict": verdict, "speed_ups_off": speed_ups_off}
+    report |= {"ok": not problem, "verdict": verdict, "speed_ups_off": speed_ups_off}
+    return report | {"unknown_variables": _config.unknown_variables()}
 
 
 def render(report: dict[str, Any]) -> str:
@@ -87,6 +88,8 @@ def render(report: dict[str, Any]) -> str:
         "SHMPOOL=1": "takes effect" if report["variable_takes_effect"] else "has no effect",
         "test batch": part("batch", lambda x: f"{size(x['bytes'])} came intact through a worker"),
     }
+    if unknown := report["unknown_variables"]:
+        rows["unknown"] = " ".join(map(_config.about_unknown, unknown))
     if "error" not in report["batch"]:
         rows["worker memory"] = " ".join(report["speed_ups_off"]) or "torch's and NumPy's is reused"
     return "".join(f"{name:<15}{text}\n" for name, text in rows.items()) + f"\n{report['verdict']}"
@@ -107,7 +110,7 @@ def _attempt(look: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def _settings() -> dict[str, Any]:
-    settings = _config.resolve()._asdict()
+    settings = _config.read()._asdict()
     del settings["size_is_default"]
     return {"on": _config.switch("SHMPOOL")} | settings
 
@@ -144,7 +147,7 @@ def _send_a_batch() -> dict[str, Any]:
 
 
 def _load_a_batch() -> dict[str, Any]:
-    _strategy.enable(_config.resolve())
+    _strategy.enable(_config.read())
     rows = torch.arange(64 * 1024, dtype=torch.int32).reshape(64, -1)
     dataset = torch.utils.data.TensorDataset(rows)
     [[batch]] = torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=1, timeout=60)

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 from .. import _core
-from .._diagnostics import activity, usage
+from .._diagnostics import activity, footprint
 from .._errors import amount
 from . import jobs
 from .jobs import Sighting
@@ -142,7 +142,7 @@ def _process(pid: int) -> dict[str, Any]:
         "role": "other",
         "worker_id": None,
         "held_bytes": 0,
-        "private_bytes": usage.anonymous_memory(process),
+        "private_bytes": footprint.anonymous(pid),
         "activity": None,
         "seconds": None,
         "batch": None,
@@ -161,7 +161,7 @@ def _add_membership(entry: dict[str, Any], member: _core.MemberSnapshot, for_bat
         entry.update(
             role="worker",
             worker_id=member.worker_id,
-            private_bytes=usage.own_memory(psutil.Process(entry["pid"])),
+            private_bytes=footprint.private(entry["pid"]),
             activity=activity.describe(member.activity),
             seconds=round(max(0, time.monotonic() - member.since / 1e9), 3),
             batch=member.batch if has_batch else None,

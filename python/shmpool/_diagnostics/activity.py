@@ -1,4 +1,4 @@
-"""What a worker is doing, which it notes in the pool's header, and what each batch has cost."""
+"""What a worker is doing, which it notes in the pool's header, and what its batches have cost."""
 
 import enum
 from typing import NamedTuple
@@ -24,6 +24,10 @@ _WORDS = {
 
 
 class Cost(NamedTuple):
+    """One worker's totals for the epoch so far. They come with each of its batches."""
+
+    batches: int
+    first_sample_at: int  # in nanoseconds, on the clock of time.monotonic()
     dataset_ns: int
     collate_ns: int
     send_ns: int
@@ -32,6 +36,7 @@ class Cost(NamedTuple):
     copied_bytes: int
     pickled_bytes: int
     pickled_type: str | None  # what most of the pickle is, if that was looked into
+    vitals: bytes  # packed Vitals, which change far less often than batches come
 
 
 def describe(activity: int) -> str:

@@ -1,33 +1,167 @@
-"""The figures of a loader's epochs, and the report that ``SHMPOOL_LOG`` makes of them."""
+"""The account of a loader's epochs, for `epoch_report` and for the log."""
 
 import time
-
-import psutil
+import weakref
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
 
 from .. import _log
-from .._errors import amount, ignoring
+from .._errors import ignoring
 from .._runtime import runtime
-from . import advice, usage
+from . import report
 from .activity import Cost
-from .figures import Figures
-from .watch import Watch
+from .figures import EpochReport, Figures
 
-_SHORT_EPOCH = 1.0  # seconds; shorter ones are summed up, until they come to
+__all__ = ["EpochReport", "Epochs", "UnusedPoolNotice", "epoch_report"]
+
+_ATTRIBUTE = "_shmpool_epochs"
+_SHORT_EPOCH = 1.0  # seconds; the log sums shorter ones up, until they come to
 _ENOUGH_SHORT_EPOCHS = 10.0
 
 
+def epoch_report(loader: object) -> EpochReport | None:
+    """Return the figures of the loader's running epoch, or else of its last one.
+
+    It is None until the loader has begun an epoch with the pool on. It reads no file and waits for
+    no worker, so it may be called in every step.
+    """
+    # Accelerate wraps the loader that it prepares.
+    for each in (loader, getattr(loader, "base_dataloader", None)):
+        if (epochs := runtime.part(_Latest).get(id(each))) is not None:
+            return report.of(epochs.figures())
+    return None
+
+
+class _Latest(dict[int, "Epochs"]):
+    """By the id of the loader, which need not be hashable, and is not kept alive."""
+
+
+class Epochs:
+    """Those of one iterator. It refers neither to that nor to its workers, and outlives both."""
+
+    def __init__(self, loader: Any) -> None:
+        self._name = type(getattr(loader, "dataset", None)).__name__
+        self._workers = getattr(loader, "num_workers", 0)
+        self._is_persistent = getattr(loader, "persistent_workers", False)
+        self.prefetched = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
+        self.costs: dict[int, Cost] = {}  # the latest of each worker
+        self.need = 0
+        self._is_logged = False
+        self._has_ended = True
+        self.begin()
+
+    @staticmethod
+    def attach(iterator: object, loader: object) -> "Epochs":
+        """Call this as the iterator is made, which is when its first epoch begins."""
+        epochs, latest = Epochs(loader), runtime.part(_Latest)
+        setattr(iterator, _ATTRIBUTE, epochs)
+        if type(loader).__weakrefoffset__:
+            if id(loader) not in latest:
+                weakref.finalize(loader, latest.pop, id(loader), None).atexit = False
+            latest[id(loader)] = epochs
+        return epochs
+
+    @staticmethod
+    def of(iterator: object) -> "Epochs | None":
+        return getattr(iterator, _ATTRIBUTE, None)
+
+    def log(self) -> None:
+        self._is_logged = True
+        runtime.part(_Unreported).running.add(self)
+
+    def begin(self) -> None:
+        self.end()
+        self.costs.clear()
+        self._began = self.requested_at = self._last_call = monotonic()
+        self._batches, self._waited, self._until_first_batch = 0, 0.0, 0.0
+        self._cpu_before, self._trainer_cores = time.process_time(), 0.0
+        self._has_ended = False
+        if self._is_logged:
+            self.log()
+
+    def note_start(self) -> None:
+        """The loop has been inside ``iter(loader)`` until now."""
+        self._last_call = monotonic()
+        self._waited = self._last_call - self._began
+
+    def next(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
+        began = self.requested_at = monotonic()
+        try:
+            batch = stock(iterator)
+        except StopIteration:
+            self.end()
+            raise
+        except BaseException:
+            self._last_call = monotonic()
+            self._waited += self._last_call - began
+            raise
+        now = self._last_call = monotonic()
+        self._waited += now - began
+        if self._batches == 0:
+            self._until_first_batch = self._waited
+        self._batches += 1
+        return batch
+
+    def end(self) -> None:
+        """This may come long after an epoch was left early, so it lasted until its last call."""
+        if self._has_ended:
+            return
+        self._trainer_cores, self._has_ended = self._cores_used(), True
+        if self._is_logged:
+            runtime.part(_Unreported).running.discard(self)
+            if self._batches > 0:
+                runtime.part(_Unreported).add(self.figures())
+
+    def prefetched_bytes(self) -> int:
+        """About what the running epoch has in flight."""
+        costs = [] if self._has_ended else list(self.costs.copy().values())
+        sent = sum(cost.uncopied_bytes + cost.copied_bytes + cost.pickled_bytes for cost in costs)
+        return int(self.prefetched * sent // max(1, sum(cost.batches for cost in costs)))
+
+    def figures(self) -> Figures:
+        costs = self.costs.copy()  # the pin-memory thread may be adding to them
+        seconds = max(self._last_call, self.requested_at) - self._began
+        ready = min((cost.first_sample_at / 1e9 for cost in costs.values()), default=self._began)
+        start = min(seconds, max(0.0, ready - self._began))
+        totals = EpochReport(self._batches, seconds, self._waited, start, workers=self._workers)
+        figures = Figures(self._name, totals, self._is_persistent, self.need)
+        figures.until_first_batch = self._until_first_batch
+        figures.trainer_cpu = seconds * self._cores_used()
+        figures.add_costs(costs)
+        return figures
+
+    def _cores_used(self) -> float:
+        if self._has_ended:
+            return self._trainer_cores
+        return (time.process_time() - self._cpu_before) / max(monotonic() - self._began, 1e-6)
+
+
 class _Unreported(dict[tuple[str, int], Figures]):
-    """Short epochs, by the dataset's name and the number of workers."""
+    """The log's short epochs, by the dataset's name and the number of workers."""
 
     def __init__(self) -> None:
-        self.running: set[EpochLog] = set()
-        _log.at_exit(self.flush, priority=1)
+        self.running: set[Epochs] = set()
+        _log.at_exit(self._flush, priority=1)
 
-    def flush(self) -> None:
-        for log in list(self.running):
-            log.end()
+    def add(self, figures: Figures) -> None:
+        key = figures.name, figures.totals.workers
+        if figures.totals.seconds < _SHORT_EPOCH:
+            figures = self[key] = figures + self[key] if key in self else figures
+            if figures.totals.seconds < _ENOUGH_SHORT_EPOCHS:
+                return
+            del self[key]
+        _write(figures)
+
+    def _flush(self) -> None:
+        for epochs in list(self.running):
+            epochs.end()
         while self:
-            _log.info(report(self.pop(next(iter(self)))))
+            _write(self.pop(next(iter(self))))
+
+
+def _write(figures: Figures) -> None:
+    _log.info(report.text(report.of(figures), figures.name, figures.epochs))
 
 
 class UnusedPoolNotice:
@@ -45,77 +179,3 @@ class UnusedPoolNotice:
                     "the pool was never used: a loader with num_workers=0 has nothing to send, and"
                     " no other tensor was shared"
                 )
-
-
-class EpochLog:
-    def __init__(self, watch: Watch, dataset: object) -> None:
-        self._watch, self._name = watch, type(dataset).__name__
-        self._cpu_so_far: dict[int, tuple[float, float]] = {}
-        self._figures: Figures | None = None
-        self._began = self._last_call = self._trainer_cpu = 0.0
-
-    def begin(self, now: float) -> None:
-        self.end()
-        self._figures = Figures(self._name)
-        runtime.part(_Unreported).running.add(self)
-        self._began = self._last_call = now
-        self._trainer_cpu = time.process_time()
-
-    def note_cost(self, worker_id: int, cost: Cost) -> None:
-        if self._figures is not None:
-            self._figures.add_cost(worker_id, cost)
-
-    def note_request(self, now: float) -> None:
-        self._last_call = now
-
-    def note_batch(self, began: float, now: float) -> None:
-        if (figures := self._figures) is not None:
-            if figures.batches == 0:
-                figures.startup = now - self._began
-            else:
-                figures.waited += now - began
-            figures.batches += 1
-            self._last_call = now
-
-    def end(self) -> None:
-        """This may come long after an epoch was left early, so it lasted until its last call."""
-        figures, self._figures = self._figures, None
-        runtime.part(_Unreported).running.discard(self)
-        if figures is None or figures.batches == 0:
-            return
-        figures.seconds = self._last_call - self._began
-        figures.trainer_cpu = time.process_time() - self._trainer_cpu
-        figures.workers = len(self._watch.workers)
-        figures.private_bytes = sum(usage.private_memory(self._watch.workers.values()))
-        for worker_id, worker in self._watch.workers.items():
-            with ignoring(psutil.Error):
-                times = psutil.Process(worker.pid).cpu_times()
-                user, system = self._cpu_so_far.get(worker_id, (0, 0))
-                figures.user_cpu += times.user - user
-                figures.system_cpu += times.system - system
-                self._cpu_so_far[worker_id] = times.user, times.system
-        unreported, key = runtime.part(_Unreported), (self._name, figures.workers)
-        if figures.seconds < _SHORT_EPOCH:
-            figures = unreported[key] = figures + unreported[key] if key in unreported else figures
-            if figures.seconds < _ENOUGH_SHORT_EPOCHS:
-                return
-            del unreported[key]
-        _log.info(report(figures))
-
-
-def report(figures: Figures) -> str:
-    epochs = "an epoch" if figures.epochs == 1 else f"{figures.epochs} short epochs"
-    waited = (figures.startup + figures.waited) / figures.seconds
-    lines = [
-        f"{epochs} of {figures.name}: {figures.batches} batches in {figures.seconds:.1f} s,"
-        f" {figures.batches / figures.seconds:.1f} a second; the loop waited for data"
-        f" {waited:.0%} of the time",
-        f"{figures.workers} worker(s): dataset {figures.dataset:.1f} s, collate"
-        f" {figures.collate:.1f} s, sending {figures.sending:.1f} s; CPU {figures.user_cpu:.1f} s"
-        f" user, {figures.system_cpu:.1f} s system; private memory {amount(figures.private_bytes)}",
-        f"sent {amount(figures.uncopied_bytes)} uncopied, {amount(figures.copied_bytes)} copied,"
-        f" {amount(figures.pickled_bytes)} pickled",
-    ]
-    if (words := advice.for_epoch(figures)) is not None:
-        lines.append(f"advice: {words}")
-    return "\n  ".join(lines)

@@ -1,21 +1,29 @@
-"""Why a loader is still waiting."""
+"""Why a loader is still waiting. The worker may be healthy, so it is sent no signal."""
 
-import contextlib
-import threading
+import os
 import time
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import psutil
-
-from .. import _log
+from .. import _core, _log
 from .._errors import amount, ignoring
-from . import activity
+from . import activity, proc
+from .activity import Activity
+from .stacks import Request
 from .watch import Watch
 
 FIRST_WARNING = 30.0  # seconds
 _MOST_DESCRIBED = 3
+_SHORTEST_LOOK, _LONGEST_LOOK = 0.2, 1.5  # seconds
 _PY_SPY = "To see where the worker is, run: py-spy dump --pid {}"
+_STARTING = (
+    "It has not finished starting. For that it imports the main script and unpickles the dataset."
+    ' Keep the script\'s own work under `if __name__ == "__main__":`.'
+)
+_STATES = {
+    "T": "a signal or a debugger has stopped it",
+    "t": "a signal or a debugger has stopped it",
+    "D": "it is waiting for a disk or a network file system",
+}
 
 
 class Debt(NamedTuple):
@@ -25,80 +33,83 @@ class Debt(NamedTuple):
     batch: int | None
 
 
-def warn(waited: float, explain: Callable[[], str]) -> float:
-    """Returns how long the wait will have lasted when the next warning is due."""
-    with ignoring(Exception):
-        _log.logger.warning(
-            "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks"
-            " the same as a stuck one.\n%s",
-            waited,
-            explain(),
-        )
-    return 3 * waited
+def warn(waited: float, explanation: str) -> None:
+    _log.logger.warning(
+        "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks"
+        " the same as a stuck one.\n%s",
+        waited,
+        explanation,
+    )
 
 
 def explain(watch: Watch, debts: list[Debt]) -> str:
-    stats = watch.pool.stats()
-    pids = [watch.workers[debt.worker_id].pid or 0 for debt in debts[:_MOST_DESCRIBED]]
-    lines = []
-    for debt, pid in zip(debts, pids, strict=False):
-        owed = "the start of an epoch" if debt.batch is None else f"batch {debt.batch}"
-        lines.append(f"worker {debt.worker_id} (pid {pid}) owes {owed}. {_describe(watch, pid)}")
-    used, reserved = amount(stats.used_bytes), amount(stats.reserved_bytes)
-    lines.append(f"The pool has {used} in use of {reserved} reserved.")
-    return "\n".join([*lines, *map(_PY_SPY.format, pids[:1])])
+    looks = [_Look(watch, debt) for debt in debts[:_MOST_DESCRIBED]]
+    deadline = time.monotonic() + _LONGEST_LOOK
+    time.sleep(_SHORTEST_LOOK)
+    while time.monotonic() < deadline and any(look.awaits_stack() for look in looks):
+        time.sleep(0.02)
+    lines = [look.describe() for look in looks]
+    with ignoring(OSError):  # a stopped worker may have the pool's lock
+        stats = watch.pool.stats()
+        used, reserved = amount(stats.used_bytes), amount(stats.reserved_bytes)
+        lines.append(f"The pool has {used} in use of {reserved} reserved.")
+    return "\n".join([*lines, *(_PY_SPY.format(look.pid) for look in looks[:1])])
 
 
-@contextlib.contextmanager
-def watching_start(
-    watch: Watch, worker_id: int, find_pid: Callable[[], int | None]
-) -> Iterator[None]:
-    """Starting a new interpreter blocks until it has read its dataset, so another thread warns."""
-    has_started, began = threading.Event(), time.monotonic()
+class _Look:
+    """At one worker, from its making until it is described."""
 
-    def warn_until_started() -> None:
-        due = FIRST_WARNING
-        while not has_started.wait(began + due - time.monotonic()):
-            waited = time.monotonic() - began
-            due = warn(waited, lambda: _explain_start(watch, worker_id, find_pid()))
+    def __init__(self, watch: Watch, debt: Debt) -> None:
+        self._watch, self._debt = watch, debt
+        self._member: _core.Member | None = watch.member(debt.worker_id)
+        self.pid = watch.pid(debt.worker_id)
+        self._began, self._cpu_before = time.monotonic(), self._status()[1]
+        if self._member is not None and watch.stacks is not None:
+            self._member.ask_for_stack()
 
-    thread = threading.Thread(target=warn_until_started, name="shmpool", daemon=True)
-    try:
-        thread.start()
-        yield
-    finally:
-        has_started.set()
-    thread.join()
+    def awaits_stack(self) -> bool:
+        request = Request.NONE if self._member is None else self._member.stack_request
+        return request in (Request.MADE, Request.WAITS_FOR_GIL)
 
+    def describe(self) -> str:
+        (worker_id, batch), member = self._debt, self._member
+        owed = "the start of an epoch" if batch is None else f"batch {batch}"
+        words = [f"worker {worker_id} (pid {self.pid}) owes {owed}."]
+        has_begun = member is not None and (member.batch >= 0 or member.activity == Activity.IDLE)
+        if not has_begun and self._watch.is_new_interpreter(worker_id):
+            words.append(_STARTING)
+        if member is not None and member.activity > Activity.IDLE:
+            task = self._watch.name_task(worker_id, member.batch, member.position)
+            words.append(f"It is {activity.describe(member.activity)}, at {task}.")
+        else:
+            if member is not None:
+                words.append(f"It is {activity.describe(member.activity)}.")
+            if batch is not None:
+                words.append(f"It has yet to begin {self._watch.name_task(worker_id, batch)}.")
+        return " ".join(filter(None, [*words, self._use_of_cpu(), self._stack()]))
 
-def _explain_start(watch: Watch, worker_id: int, pid: int | None) -> str:
-    words = (
-        "has not finished starting. For that the trainer pickles the dataset, and the worker"
-        " imports the main script and unpickles it. Keep the script's own work under"
-        ' `if __name__ == "__main__":`.'
-    )
-    if pid is None:  # it has none yet, or only the forkserver knows it
-        return f"worker {worker_id} {words}"
-    return f"worker {worker_id} (pid {pid}) {words} {_describe(watch, pid)}\n{_PY_SPY.format(pid)}"
+    def _stack(self) -> str:
+        if self._member is None or self._watch.stacks is None:
+            return ""
+        if self._member.stack_request == Request.ANSWERED:
+            return f"Its Python stack:\n{self._watch.stacks.answer(self._debt.worker_id)}"
+        if self._member.stack_request == Request.WAITS_FOR_GIL:
+            return "Native code holds the GIL, so its Python stack cannot be read."
+        return "It did not answer a request for its Python stack."
 
+    def _use_of_cpu(self) -> str:
+        state, cpu = self._status()
+        if not state:
+            return ""
+        share = (cpu - self._cpu_before) / (time.monotonic() - self._began)
+        if share >= 0.1 or state == "R":
+            return f"It is using CPU ({share:.0%}): the work is slow, or in an endless loop."
+        why = _STATES.get(state, "it is asleep, or waiting for I/O or a lock")
+        call = proc.read(f"/proc/{self.pid}/wchan").decode(errors="replace").strip("0")
+        return f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
 
-def _describe(watch: Watch, pid: int) -> str:
-    words = _use_of_cpu(pid)
-    if (member := watch.pool.member(pid)) is not None:
-        words += f" Its state: {activity.describe(member.activity)}."
-    if watch.stacks is not None and (stack := watch.stacks.ask(pid)):
-        words += f" Its Python stack:\n{stack}"
-    return words
-
-
-def _use_of_cpu(pid: int) -> str:
-    process = psutil.Process(pid)
-    percent = process.cpu_percent(interval=0.2)
-    status = process.status()
-    if percent >= 10 or status == psutil.STATUS_RUNNING:
-        return f"It is using CPU ({percent:.0f}%): the work is slow, or in an endless loop."
-    if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-        return "It is not using CPU: a signal or a debugger has stopped it."
-    if status == psutil.STATUS_DISK_SLEEP:
-        return "It is not using CPU: it is waiting for a disk or a network file system."
-    return "It is not using CPU: it is asleep, or waiting for I/O or a lock."
+    def _status(self) -> tuple[str, float]:
+        """The letter for its state, and the seconds of CPU that it has used."""
+        fields = proc.read(f"/proc/{self.pid}/stat").rpartition(b")")[2].decode().split()
+        ticks = sum(map(int, fields[11:13]))
+        return "".join(fields[:1]), ticks / os.sysconf("SC_CLK_TCK")

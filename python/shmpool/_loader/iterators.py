@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import _utils
 
 from .. import _core, _descriptor, _errors
-from .._diagnostics.epochs import UnusedPoolNotice
+from .._diagnostics.epochs import Epochs, UnusedPoolNotice
 from .._runtime import runtime
 from . import collector, ending, fork_server, generators, worker
 from .arguments import COMMON, Arguments, Common
@@ -40,6 +40,8 @@ class _Starting(weakref.WeakKeyDictionary[Link, Common]):
 def noting_iterator(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, loader, *args, **kwargs)
+        if runtime.choice.on:
+            Epochs.attach(self, loader)
         if self._num_workers > 0:
             # Decided once, since another thread may switch while the workers are starting.
             runtime.part(Iterators)[self] = runtime.choice.on
@@ -62,8 +64,8 @@ def resetting(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def timing(stock: Callable[..., Any]) -> Callable[..., Any]:
     def __next__(self: Any) -> Any:
-        link = Link.of(self)
-        return stock(self) if link is None else link.next(stock, self)
+        epochs = Epochs.of(self)
+        return stock(self) if epochs is None else epochs.next(stock, self)
 
     return __next__
 

@@ -1,9 +1,7 @@
 """Everything that shmpool keeps for one running loader, and the wait for its next result."""
 
 import contextlib
-import functools
 import math
-import multiprocessing
 import os
 import queue
 import time
@@ -11,11 +9,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from .. import _core, _errors
 from .._config import Settings
 from .._diagnostics import deaths, stalls
-from .._diagnostics.epochs import EpochLog
+from .._diagnostics.epochs import Epochs
 from .._diagnostics.pressure import Pressure
+from .._diagnostics.samples import Tasks
 from .._diagnostics.stalls import Debt
 from .._diagnostics.watch import Watch
 from .._runtime import runtime
@@ -39,13 +40,18 @@ class Link:
     """Nothing in it refers to the iterator strongly, whose deletion is what ends the workers."""
 
     def __init__(self, iterator: Any, pool: _core.Pool, settings: Settings, with_state: bool):
-        self.watch = Watch(pool, settings.diagnose)
+        # Or the housekeeping thread would start again after each worker's fork, only to end again.
+        self._pause: _core.Pause | None = _core.Pause()
+        self._epochs = Epochs.of(iterator) or Epochs.attach(iterator, None)
+        self._iterator = weakref.ref(iterator)
+        self.watch = Watch(pool, settings.diagnose, self._epochs)
         self._channel: _core.Block | None = pool.open_channel()
         reader = records.Reader()
         self.route = Route(
             pool=pool,
             settings=settings,
             trainer=pool.this_process(),
+            number=self.watch.number,
             channel=pool.owner_of(self._channel),
             writer=reader.writer,
             done=DoneEvent(iterator._workers_done_event._flag),
@@ -55,15 +61,13 @@ class Link:
         )
         self.room = Room(self.watch, settings, iterator)
         self.inbox = Inbox(reader, self.route, self.room)
+        self.inbox.on_cost = self._epochs.costs.__setitem__
         self._pressure = Pressure(self.watch) if settings.diagnose else None
-        self._log = EpochLog(self.watch, iterator._dataset) if settings.log else None
         self._pid = os.getpid()
         self._results = 0
-        self._has_begun = False
-        self._waiting_since = self._next_warning = math.inf
-        if self._log is not None:
-            self.inbox.on_cost = self._log.note_cost
-            self._log.begin(time.monotonic())
+        self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
+        if settings.log:
+            self._epochs.log()
         iterator._worker_result_queue = self.inbox
         iterator._workers_done_event = self.route.done
         setattr(iterator, _ATTRIBUTE, self)
@@ -73,44 +77,32 @@ class Link:
         return getattr(iterator, _ATTRIBUTE, None)
 
     def begin_epoch(self) -> None:
-        if self._has_begun:
+        if self.watch.tasks:
             self.inbox.resume(self.watch.workers)
-            if self._log is not None:
-                self._log.begin(time.monotonic())
-        self._has_begun = True
-        self._begin_waiting()
+            self._epochs.begin()
+        else:
+            self._pause = None
+            self._remember_tasks(self._iterator())
 
     def end_epoch(self) -> None:
-        if self._log is not None and self._pid == os.getpid():
-            self._log.end()
+        if self._pid == os.getpid():
+            self._epochs.end()
 
     def close(self) -> None:
         """Drop the unread batches now: later loaders' workers may have inherited the channel."""
+        self._pause = None
         if self._channel is not None and self._pid == os.getpid():
             self._channel = None
             for pool in filter(None, (self.route.pool, runtime.sharing_pool)):
                 with _errors.ignoring(RuntimeError, OSError):
                     pool.discard_messages(self.route.channel)
 
-    def next(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
-        began = self._begin_waiting()
-        if self._log is None:
-            return stock(iterator)
-        self._log.note_request(began)
-        try:
-            batch = stock(iterator)
-        except StopIteration:
-            self._log.end()
-            raise
-        self._log.note_batch(began, time.monotonic())
-        return batch
-
     def wait(self, iterator: Any, timeout: float) -> tuple[bool, Any]:
         """A death is raised here and nowhere else, and only if the awaited batch cannot come."""
         now = time.monotonic()
         deadline, dead_since = now + timeout, math.inf
         while True:
-            if self._pressure is not None:
+            if self._pressure is not None and now >= self._pressure.due:
                 self._pressure.check(now, is_warm=self._results > 3 * len(self.watch.workers))
             # All that a dead worker sent has been delivered if the channel was empty after that.
             was_drained = self.inbox.found_empty_at > dead_since
@@ -126,41 +118,46 @@ class Link:
             if dead:
                 dead_since = min(dead_since, now)
                 if was_drained or not (iterator._pin_memory or self.inbox.has_records()):
-                    worker = self.watch.workers[dead[0].worker_id]
-                    raise self.death(dead[0].worker_id, worker.pid, worker.exitcode)
+                    worker_id, owed = dead[0]
+                    worker = self.watch.workers[worker_id]
+                    raise self.death(worker_id, worker.pid, worker.exitcode, owed)
             if (cause := self.inbox.pin_error) is not None:
                 raise RuntimeError(
                     "Pin memory thread exited unexpectedly\nshmpool: the pin-memory thread died of"
                     f" {cause!r}; its traceback is above."
                 ) from cause
-            explain = functools.partial(stalls.explain, self.watch, debts)
-            if now >= deadline and not dead:
-                if iterator._timeout <= 0:
+            if now >= deadline and not dead and iterator._timeout > 0:
+                words = f"DataLoader timed out after {iterator._timeout} seconds"
+                raise _error(words, stalls.explain, self.watch, debts)
+            if not dead:
+                self._warn_if_stalled(now, debts)
+                if now >= deadline:
                     return False, None
-                raise _error(f"DataLoader timed out after {iterator._timeout} seconds", explain)
-            if now >= self._next_warning and not dead:
-                since = self._waiting_since
-                self._next_warning = since + stalls.warn(now - since, explain)
 
-    def watching_start(
-        self, worker_id: int, find_pid: Callable[[], int | None]
-    ) -> contextlib.AbstractContextManager[None]:
-        """A fork never waits, and is safer without another thread."""
-        method = self.watch.workers[worker_id]._start_method or multiprocessing.get_start_method()  # type: ignore[attr-defined]
-        if method == "fork" or not self.route.settings.diagnose:
-            return contextlib.nullcontext()
-        return stalls.watching_start(self.watch, worker_id, find_pid)
+    def watching_start(self, *_: object) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
-    def death(self, worker_id: int, pid: int | None, code: int | None) -> RuntimeError:
+    def death(
+        self, worker_id: int, pid: int | None, code: int | None, owed: int | None = None
+    ) -> RuntimeError:
         words = deaths.torchs_words(pid, code)
-        return _error(words, lambda: deaths.explain(self.watch, worker_id, pid, code))
+        return _error(words, deaths.explain, self.watch, worker_id, code, owed)
 
-    def _begin_waiting(self) -> float:
-        now = self._waiting_since = time.monotonic()
-        self._next_warning = (
-            now + stalls.FIRST_WARNING if self.route.settings.diagnose else math.inf
-        )
-        return now
+    def _remember_tasks(self, iterator: Any) -> None:
+        queues, epochs = iterator._index_queues, self._epochs
+        has_indices = not isinstance(iterator._dataset, IterableDataset)
+        most = epochs.prefetched // len(queues) + 1 if has_indices else 0
+        kinds = iterator._auto_collation, self.route.with_state
+        self.watch.tasks = [Tasks(each, most, *kinds, epochs.note_start) for each in queues]
+        queues[:] = self.watch.tasks
+
+    def _warn_if_stalled(self, now: float, debts: list[Debt]) -> None:
+        since = self._epochs.requested_at
+        due = self._warned[1] if self._warned[0] == since else stalls.FIRST_WARNING
+        if now - since >= due and self.route.settings.diagnose:
+            self._warned = since, 3 * (now - since)
+            with _errors.ignoring(OSError):
+                stalls.warn(now - since, stalls.explain(self.watch, debts))
 
     def _debts(self, iterator: Any) -> list[Debt]:
         if resuming := sorted(self.inbox.yet_to_resume.copy()):
@@ -173,8 +170,8 @@ class Link:
         return debts[:1] if getattr(iterator, "_in_order", True) else debts
 
 
-def _error(words: str, explain: Callable[[], str]) -> RuntimeError:
-    """A failing diagnosis must not hide the failure that it is about."""
-    with _errors.ignoring(Exception):
-        words += f"\nshmpool: {explain()}"
+def _error(words: str, explain: Callable[..., str], *arguments: object) -> RuntimeError:
+    """A diagnosis that cannot read its figures must not hide the failure that it is about."""
+    with _errors.ignoring(OSError):
+        words += f"\nshmpool: {explain(*arguments)}"
     return RuntimeError(words)

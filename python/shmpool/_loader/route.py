@@ -38,6 +38,7 @@ class Route:
     pool: Any  # a Pool; in a spawned worker, its Descriptor until the worker joins it
     settings: Settings
     trainer: bytes  # the trainer's slot in the pool
+    number: int  # with a worker's id, it finds that worker's entry in the pool's header
     channel: bytes  # owns the unread batches, so that they outlive their worker
     writer: _descriptor.Descriptor
     done: DoneEvent

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._utils import ExceptionWrapper
+from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 from .. import _core, _errors
 from .._descriptor import Descriptor
-from .._diagnostics import deaths
+from .._diagnostics import activity, deaths, samples
 from .._diagnostics.activity import Activity
 from .._diagnostics.clock import Clock
 from .._runtime import runtime
@@ -33,7 +34,8 @@ class EarlyStart:
         route = self.route
         if route.stacks is not None:
             route.stacks.capture_start(self.worker_id)
-        with _errors.ignoring(Exception):  # the worker tries again once it can send the error
+        # The worker tries again once it can send the error.
+        with _errors.ignoring(OSError, RuntimeError):
             _serve(route, self.worker_id)
             stock = sys.excepthook
             # A trainer that dies leaves the dataset's pickle cut short, which is not worth a word.
@@ -46,7 +48,10 @@ def _serve(route: Route, worker_id: int) -> Clock:
     """Join the pool. From then on, this process ends soon after the trainer."""
     if isinstance(route.pool, Descriptor):
         route.pool = _core.Pool.attach(runtime.headroom(), route.pool.fd)
-    return Clock(route.pool.serve(route.trainer, worker_id), route.settings.log)
+    member = route.pool.serve(route.trainer, route.number, worker_id)
+    if route.stacks is not None:
+        route.stacks.answer_requests(worker_id, route.pool, member)
+    return Clock(member, route.settings.log)
 
 
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
@@ -54,7 +59,7 @@ def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> N
     worker = _Worker(route, arguments)
     arguments.update(
         collate_fn=worker.collate,
-        data_queue=worker.outbox,
+        data_queue=_Results(worker),
         done_event=route.done,
         index_queue=worker,
         init_fn=worker.start,
@@ -63,15 +68,39 @@ def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> N
         loop(**arguments)
     except KeyboardInterrupt:
         worker.is_interrupted = True
+    finally:
+        _core.ignore_stack_requests()
     if worker.is_interrupted and not route.done.is_set():
         raise SystemExit(deaths.INTERRUPTED)
+
+
+class _Results:
+    """Stands in for the queue of results. It adds to an exception which sample it came from."""
+
+    def __init__(self, worker: "_Worker") -> None:
+        self._worker, self._outbox = worker, worker.outbox
+        self._with_state = worker.route.with_state
+
+    def put(self, item: tuple[Any, Any]) -> None:
+        key, result = item
+        if type(key) is int:
+            batch = result[0] if self._with_state else result
+            if isinstance(batch, ExceptionWrapper):
+                self._worker.blame(batch)
+        self._outbox.put(item)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._outbox, name)
 
 
 class _Worker:
     """It is also the stand-in for the queue of indices."""
 
     def __init__(self, route: Route, arguments: dict[str, Any]) -> None:
-        self._route = route
+        self.route = route
+        self._is_batched = arguments.get("auto_collation", False)
+        self._names_samples = self._follows_samples = False
+        self._task: tuple[int, Any] | None = None  # a batch's number and its indices
         self._collate_fn, self._init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._indices = arguments["index_queue"]
         self._has_indices = records.Readiness(self._indices._reader.fileno())
@@ -85,7 +114,7 @@ class _Worker:
     def start(self, worker_id: int) -> None:
         """Run as the worker's ``init_fn``, whose errors torch delivers as the first batch."""
         try:
-            route, headroom = self._route, runtime.headroom()
+            route, headroom = self.route, runtime.headroom()
             self._join(worker_id)
         except Exception:
             where = f"in DataLoader worker process {worker_id}"
@@ -97,6 +126,9 @@ class _Worker:
                 self.outbox.remark(remark)
         if self._init_fn is not None:
             self._init_fn(worker_id)
+        dataset = getattr(get_worker_info(), "dataset", None)
+        self._names_samples = route.settings.diagnose and not isinstance(dataset, IterableDataset)
+        self._follows_samples = self._names_samples and self._is_batched and _reads_in_turn(dataset)
 
     def collate(self, samples: Any) -> Any:
         return self.outbox.collate(self._collate_fn, samples)
@@ -112,17 +144,37 @@ class _Worker:
         task = self._indices.get()
         if type(task) is tuple:
             _core.end_batch()
-            clock.batch = task[0]
-            clock.switch(Activity.DATASET)
-        else:  # the loader ends, or another epoch begins
-            clock.switch(Activity.IDLE if task is None else Activity.STARTING)
+            clock.begin_batch(task[0])
+            return self._follow(task) if self._names_samples else task
+        if task is None:  # the loader ends
+            clock.switch(Activity.IDLE)
+        else:
+            clock.begin_epoch()
         return task
+
+    def blame(self, failure: ExceptionWrapper) -> None:
+        """What failed as the worker started is delivered in a batch's place, but has no sample."""
+        if self._task is not None and "in fetch\n" in failure.exc_msg:
+            member = self.outbox.clock.member
+            which = samples.name(*self._task, self._is_batched, member.position)
+            where = activity.describe(member.activity)
+            failure.exc_msg += f"shmpool: the worker was {where}, at {which}.\n"
+
+    def _follow(self, task: tuple[int, Any]) -> tuple[int, Any]:
+        batch, request = task
+        indices = request[0] if self.route.with_state else request
+        self._task = batch, indices
+        if not self._follows_samples or type(indices) is not list:
+            return task
+        followed = samples.Followed(indices)
+        followed.member = self.outbox.clock.member
+        return batch, (followed, *request[1:]) if self.route.with_state else followed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._indices, name)
 
     def _join(self, worker_id: int) -> None:
-        route = self._route
+        route = self.route
         # Torch has just installed handlers. Its one for SIGTERM would hide that signal's name.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if route.stacks is not None:
@@ -141,11 +193,20 @@ class _Worker:
                 raise queue.Empty
 
     def _trainer_lives(self) -> bool:
-        return not self._has_started or bool(self._route.pool.process_lives(self._route.trainer))
+        return not self._has_started or bool(self.route.pool.process_lives(self.route.trainer))
 
     def _must_stop(self) -> bool:
-        return self._route.done.is_set() or not self._trainer_lives()
+        return self.route.done.is_set() or not self._trainer_lives()
 
     def _interrupt(self, *_: object) -> None:
         self.is_interrupted = True
         raise KeyboardInterrupt
+
+
+def _reads_in_turn(dataset: Any) -> bool:
+    """Whether only torch's code sees a batch's indices, and reads one sample after another."""
+    if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        dataset = dataset.dataset
+    # A class's own __getattr__ is not called, since it may fail in any way.
+    has_hook = hasattr(type(dataset), "__getattr__")
+    return not has_hook and getattr(dataset, "__getitems__", None) is None

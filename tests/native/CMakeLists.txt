@@ -25,9 +25,16 @@ function(sanitized target sanitizers)
   target_link_options(${target} PRIVATE -fsanitize=${sanitizers})
 endfunction()
 
+set(failing_calls memfd_create mkostemp unlink open fcntl fstat read pread fallocate mmap syscall
+    mprotect madvise getrlimit)
 sanitized(asan address,undefined *_test.cpp)
-wrap(asan memfd_create mkostemp unlink open fcntl fstat read pread fallocate mmap syscall mprotect
-     madvise getrlimit)
+wrap(asan ${failing_calls})
+
+# Under an emulator, ASan takes seconds to start and to fork.
+if(CMAKE_CROSSCOMPILING)
+  sanitized(ubsan undefined *_test.cpp)
+  wrap(ubsan ${failing_calls})
+endif()
 
 list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(strided|snapshot)\\.cpp$")
 sanitized(tsan thread thread_test.cpp arena_test.cpp)

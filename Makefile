@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 JOBS := $(shell nproc)
 CPP := $(wildcard csrc/*/*.cpp tests/native/*.cpp)
 
-.PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem
+.PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem gpu aarch64 interpreter-tests
 
 $(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -64,6 +64,23 @@ format: $(VENV)/.extra-lint
 
 benchmark: $(VENV)/.extra-benchmark
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It uses the torch that $(PYTHON) has, which suits that machine's GPU, or else the one in $(VENV).
+HAS = $(PYTHON) -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))'
+gpu: GPU_PYTHON = $(shell $(HAS) torch && echo $(PYTHON) || echo $(BIN)/python)
+gpu:
+	if $(HAS) torch; then \
+	  $(HAS) shmpool pytest pytest_timeout || $(PYTHON) -m pip install --quiet . pytest pytest-timeout; \
+	else $(MAKE) $(VENV)/.extra-test; fi
+	$(GPU_PYTHON) -m pytest --quiet tests/integration/test_gpu.py
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+
+aarch64: $(VENV)/.extra-test $(VENV)/.extra-lint
+	$(BIN)/python -m pytest tests/aarch64
+
+# The interpreter's own tests of multiprocessing and concurrent.futures, with the pool on.
+interpreter-tests: $(VENV)/.extra-test
+	$(BIN)/python -m pytest --numprocesses 4 tests/interpreter
 
 soak: $(VENV)/.extra-test
 	$(BIN)/cmake -S tests/native -B build/native

@@ -31,12 +31,37 @@ void bind_errors(const py::module_& module) {
   });
 }
 
-// In one call, because a Ctrl-C between two Python statements would leave the queue's lock taken.
-bool write_under_lock(const py::object& lock, int fd, std::string_view packet) {
-  if (!lock.attr("acquire")(false).cast<bool>()) return false;
-  const bool written = os::write_at_once(fd, packet);
-  lock.attr("release")();
+bool take(const py::object& lock) {
+  static const Name acquire("acquire");
+  return is_true(acquire.call(lock, py::handle(Py_False)));
+}
+
+void give(const py::object& lock) {
+  static const Name release("release");
+  release.call(lock);
+}
+
+// What a queue's put and its feeder do together, if none of it has to wait. `tasks` may be None. It
+// is one call, because a Ctrl-C between two Python statements would leave a slot or the lock taken.
+bool put_at_once(const py::object& slots, const py::object& lock, const py::object& tasks, int fd,
+                 std::string_view packet) {
+  if (!take(slots)) return false;
+  bool written = false;
+  if (take(lock)) {
+    if (!tasks.is_none()) give(tasks);
+    written = os::write_at_once(fd, packet);
+    if (!tasks.is_none() && !written) take(tasks);
+    give(lock);
+  }
+  if (!written) give(slots);
   return written;
+}
+
+// Waits until a queue has a free slot, and leaves it free.
+bool wait_for_slot(const py::object& slots, const py::object& block, const py::object& timeout) {
+  const bool found = is_true(slots.attr("acquire")(block, timeout));
+  if (found) give(slots);
+  return found;
 }
 
 }  // namespace
@@ -44,7 +69,9 @@ bool write_under_lock(const py::object& lock, int fd, std::string_view packet) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   py::class_<os::File>(module, "File").def(py::init(&os::File::adopt)).def("fileno", &os::File::fd);
-  module.def("write_at_once", &write_under_lock);
+  module.def("put_at_once", &put_at_once);
+  module.def("wait_for_slot", &wait_for_slot);
+  module.def("is_open_to_its_user", &os::is_open_to_its_user);
   bind_limits(module);
   bind_storages(module);
   bind_pool(module);

@@ -98,13 +98,6 @@ void do_workers_chores(bool memory_is_short) {
 }
 
 void bind_workers(py::module_& module, PoolClass& pool) {
-  const auto find_worker = [](Pool& self, int pid) -> Member* {
-    for (Slot slot = 0; slot < self.header().ledger.slots; ++slot) {
-      Member& member = self.header().members[slot];
-      if (member.pid == pid && self.header().ledger.serials[slot] != 0) return &member;
-    }
-    return nullptr;
-  };
   const auto member_at = [](Pool& self, Slot slot) -> Member* {
     const bool lives = slot < kMaxProcesses && self.file().byte_is_locked(slot);
     return lives ? &self.header().members[slot] : nullptr;
@@ -126,8 +119,7 @@ void bind_workers(py::module_& module, PoolClass& pool) {
     housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), do_workers_chores);
     return &member;
   };
-  pool.def("member", find_worker, py::return_value_policy::reference_internal)
-      .def("member_at", member_at, py::return_value_policy::reference_internal)
+  pool.def("member_at", member_at, py::return_value_policy::reference_internal)
       .def("worker_of", worker_of, py::return_value_policy::reference_internal)
       .def("serve", serve, py::return_value_policy::reference_internal)
       .def("is_nearly_full", &housekeeping::is_nearly_full)

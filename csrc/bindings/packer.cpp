@@ -1,15 +1,14 @@
+// Which kind each view of a message is, and the copies. envelope.cpp has the message's form.
+// Locking: the GIL.
 #include "bindings/packer.h"
-
-#include <pybind11/numpy.h>
 
 #include <algorithm>
 #include <numeric>
-#include <unordered_map>
-
-#include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
 namespace {
+
+constexpr const char* kStorages = "shmpool._torch.storage";
 
 // A longer envelope of a batch travels in a block, so that its record is always short.
 constexpr uint64_t kLongestInlineEnvelope = 1 << 10;
@@ -29,48 +28,75 @@ bool is_plain(py::handle tensor) {
          !is_true(torch.is_neg.call(tensor));
 }
 
-bool is_storage(py::handle object) {
-  return py::type::handle_of(object).is(Torch::get().storage_type);
-}
-
 uint64_t distinct_bytes(const Strided& part) {
   uint64_t total = part.item_size;
   for (const auto& axis : part.axes) total *= axis.stride == 0 ? 1 : axis.size;
   return total;
 }
 
+// Nothing if the pool is full or out of reach, since the bytes can also travel in the pickle.
+Hold allocate_if_possible(Pool& pool, uint64_t size) try {
+  std::optional<Block> block = pool.allocate_ahead(size, 0, while_growing);
+  return block ? hold_of(std::move(*block)) : nullptr;
+} catch (const std::system_error&) {
+  return nullptr;
+}
+
+bool is_watched(py::handle object) {
+  static py::handle count;  // no guard, for the reason that Torch::get() gives
+  if (!count) count = py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
+  return as_int(checked(PyObject_CallOneArg(count.ptr(), object.ptr()))) > 0;
+}
+
+// Torch fixes the size of a storage whose bytes are another owner's, or have a NumPy view. Any
+// other storage changes only through torch, and stock's receiver would see such a change too.
+bool can_change_unseen(py::handle storage) {
+  return !is_true(Torch::get().resizable.call(storage)) && BlockObject::behind(storage) == nullptr;
+}
+
 }  // namespace
 
 py::object Packer::reduce(py::handle object) {
-  const Torch& torch = Torch::get();
+  static const Name reduce_by_user("reduce_by_user");
+  const auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
+  // A weak reference may have a callback, which is a finalizer.
+  if (rules_.for_batch && !met_user_code && !PyType_Check(object.ptr()) && is_watched(object))
+    before_user_code();
   const py::handle type = py::type::handle_of(object);
-  if (takes_tensors_ && type.is(torch.tensor_type) && is_plain(object))
-    return add(tensor_view(object));
-  if (is_storage(object) && torch.device.of(object).equal(torch.cpu)) {
-    return add({.keeper = py::reinterpret_borrow<py::object>(object),
-                .part = run_of({.offset = 0, .size = torch.size(object)}),
-                .form = kStorageForm});
+  if (type.is(tensor_type_) && add_tensor(object))
+    return py::make_tuple(rules_.same, py::make_tuple(rules_.token));
+  const py::tuple way = checked(PyObject_CallOneArg(rules_.way_of.ptr(), type.ptr()));
+  const bool is_users = rules_.for_batch && is_true(way[1]);
+  if (is_users) before_user_code();
+  if (!way[0].is_none()) {
+    if (py::object reduced = way[0](this, object); !reduced.is(declined)) return reduced;
   }
-  if (type.is(torch.block_type)) {
-    sources_.push_back({.block = object.cast<BlockObject&>().block});
-    return add({.keeper = {}, .part = {}, .form = kBlockForm, .source = std::ssize(sources_) - 1});
-  }
-  if (type.is(torch.array_type) || torch.is_tensor_type(type)) return reduce_other_(this, object);
-  return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  const py::handle registered = PyDict_GetItem(rules_.registered.ptr(), type.ptr());
+  if (rules_.for_batch && (is_users || registered || rules_.copyreg.contains(type)))
+    return reduce_by_user.call(destination, py::cast(this), object);
+  return registered ? registered(object) : declined;
 }
 
-py::object Packer::add(View view) {
-  views_.push_back(std::move(view));
-  return py::make_tuple(view_, py::make_tuple(views_.size() - 1));
+void Packer::before_user_code() {
+  met_user_code = true;
+  if (!unsettled_.empty()) destination.attr("settle")(this);
 }
 
-Packer::View Packer::tensor_view(py::handle tensor) {
+bool Packer::is_in_band(py::handle buffer) {
+  return !buffer.is(rules_.token) &&
+         !is_true(destination.attr("takes")(this, buffer.attr("raw")()));
+}
+
+bool Packer::add_tensor(py::handle tensor) {
+  tensor_type_ = Torch::get().tensor_type;
+  if (!is_plain(tensor)) return false;
   const Torch& torch = Torch::get();
   const py::object dtype = torch.dtype.of(tensor);
   const py::object shape = torch.shape.of(tensor);
   const py::object strides = torch.stride.call(tensor);
   const int64_t item_size = as_int(torch.itemsize.of(dtype));
-  View view{.keeper = torch.untyped_storage.call(tensor), .part = {}, .form = 0};
+  View view{.part = {}, .form = 0};
   view.part.item_size = item_size;
   view.part.offset = as_int(torch.storage_offset.call(tensor)) * item_size;
   view.part.axes.resize(PyTuple_Size(shape.ptr()));
@@ -81,133 +107,214 @@ Packer::View Packer::tensor_view(py::handle tensor) {
   const auto count = static_cast<int64_t>(dtypes.size());
   while (view.form < count && PyList_GetItem(dtypes.ptr(), view.form) != dtype.ptr()) ++view.form;
   if (view.form == count) dtypes.append(dtype);
-  return view;
+  add(torch.untyped_storage.call(tensor), std::move(view));
+  return true;
 }
 
-size_t Packer::add_array(py::handle array) {
-  const auto numpy = py::reinterpret_borrow<py::array>(array);
-  View view{.keeper = numpy, .part = {}, .form = kBlockForm};
-  view.part.item_size = numpy.itemsize();
-  for (py::ssize_t axis = 0; axis < numpy.ndim(); ++axis)
-    view.part.axes.push_back({.size = numpy.shape(axis), .stride = numpy.strides(axis)});
-  views_.push_back(std::move(view));
-  return views_.size() - 1;
+void Packer::add_storage(py::handle storage) {
+  add(py::reinterpret_borrow<py::object>(storage),
+      {.part = run_of({.offset = 0, .size = Torch::get().size(storage)}), .form = kStorageForm});
 }
 
-void Packer::write(py::handle chunk) {
-  chunks_.emplace_back(checked(PyBytes_FromObject(chunk.ptr())));
-  pickled_bytes += py::len(chunks_.back());
-}
-
-py::bytes Packer::pickle() const { return py::bytes().attr("join")(chunks_); }
-
-// The views of each storage, and each array by itself.
-std::vector<Packer::Group> Packer::groups() {
-  std::vector<Group> found;
-  std::unordered_map<PyObject*, size_t> positions;
-  for (View& view : views_) {
-    if (!view.keeper) continue;
-    const auto [entry, is_new] = positions.try_emplace(view.keeper.ptr(), found.size());
-    if (is_new) found.emplace_back();
-    found[entry->second].push_back(&view);
+void Packer::add(py::object storage, View view) {
+  View& added = views_.emplace_back(std::move(view));
+  if (rules_.for_batch ? added.part.nbytes() == 0 : Torch::get().size(storage) == 0) return;
+  Origin*& origin = by_storage_[storage.ptr()];
+  if (origin == nullptr) {
+    origin = &origins_.emplace_back();
+    origin->storage = std::move(storage);
   }
-  return found;
+  origin->views.push_back(&added);
+  if (!rules_.for_batch) {
+    share(*origin);
+  } else if (origin->views.size() == 1) {
+    unsettled_.push_back(origin);
+  }
 }
 
-// `base` is the byte of the storage with which the source begins.
-void Packer::assign(std::span<View* const> views, Source source, uint64_t base) {
+void Packer::add_block(const BlockObject& object) {
+  View* view = &views_.emplace_back(View{.part = {}, .form = kBlockForm});
+  assign({&view, 1}).block = object.block;
+}
+
+// It does not ask for the format, which NumPy cannot give for dates.
+Packer::Buffer Packer::buffer_of(const py::buffer& value) {
+  Buffer buffer(new Py_buffer{});
+  if (PyObject_GetBuffer(value.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
+    throw py::error_already_set();
+  return buffer;
+}
+
+Strided Packer::elements_of(const Py_buffer& buffer) {
+  Strided elements{.offset = 0, .item_size = static_cast<uint64_t>(buffer.itemsize), .axes = {}};
+  for (int axis = 0; axis < buffer.ndim; ++axis)
+    elements.axes.push_back({.size = buffer.shape[axis], .stride = buffer.strides[axis]});
+  return elements;
+}
+
+void Packer::add_value(const py::buffer& value) {
+  Buffer buffer = buffer_of(value);
+  const Strided bytes{.offset = 0, .item_size = 1, .axes = {{.size = buffer->len, .stride = 1}}};
+  Origin& origin = origins_.emplace_back();
+  origin.value = std::move(buffer);
+  origin.views.push_back(&views_.emplace_back(View{.part = bytes, .form = kValueForm}));
+  unsettled_.push_back(&origin);
+}
+
+bool Packer::copy_value(const py::buffer& value, Pool& pool) {
+  const Buffer buffer = buffer_of(value);
+  Hold block = allocate_if_possible(pool, buffer->len);
+  if (!block) return false;
+  const Strided elements = elements_of(*buffer);
+  while_copying(buffer->len, [&] {
+    elements.gather(static_cast<const std::byte*>(buffer->buf), block->bytes().data());
+  });
+  const Strided bytes{.offset = 0, .item_size = 1, .axes = {{.size = buffer->len, .stride = 1}}};
+  View* view = &views_.emplace_back(View{.part = bytes, .form = kValueForm});
+  assign({&view, 1}).block = std::move(block);
+  copied_bytes += buffer->len;
+  return true;
+}
+
+// Gives the views a new source. `base` is the byte of their storage with which it begins.
+Packer::Source& Packer::assign(std::span<View* const> views, uint64_t base) {
   for (View* view : views) {
     view->source = std::ssize(sources_);
     view->part.offset -= base;
   }
-  if (source.part) own_bytes_ += source.part->nbytes();
-  sources_.push_back(std::move(source));
+  return sources_.emplace_back();
 }
 
-void Packer::share(const Group& group, py::object& pool, const py::object& find_pool) {
-  const py::object& storage = group[0]->keeper;
-  BlockObject* object = BlockObject::behind(storage);
-  if (object == nullptr && !is_true(Torch::get().is_shared(storage))) {
-    if (!pool) pool = find_pool();
-    if (!pool.is_none() && move_into(pool.cast<Pool&>(), storage))
-      object = BlockObject::behind(storage);
+void Packer::plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base) {
+  own_bytes_ += part.nbytes();
+  Source& source = assign(views, base);
+  source.part = std::move(part);
+  source.origin = &origin;
+}
+
+void Packer::share(Origin& origin) {
+  const py::object& storage = origin.storage;
+  Hold block = keep_shared(storage);
+  if (!block && !is_true(Torch::get().is_shared(storage))) {
+    if (!pool_for_moves_) pool_for_moves_ = destination.attr("pool_for_moves")();
+    if (!pool_for_moves_.is_none()) {
+      old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));
+      block = keep_shared(storage);
+    }
   }
-  if (object != nullptr) {
-    object->for_one_batch = false;
-    assign(group, {.block = object->block});
+  if (block) {
+    shared_bytes += block->bytes().size();
+    assign(origin.views).block = std::move(block);
+  } else {
+    for (View* view : origin.views) view->source = kFirstFallback - std::ssize(fallback);
+    fallback.append(py::module_::import(kStorages).attr("reduce_as_torch_does")(storage));
+  }
+  origin.views.clear();
+}
+
+// Last, because torch's own way frees a storage's old bytes at once, and a copy may still read
+// them.
+void Packer::share_the_rest() {
+  for (; !to_share_.empty(); to_share_.pop_back()) share(*to_share_.back());
+}
+
+void Packer::settle(Pool& pool, uint64_t spare) {
+  for (Origin* origin : std::exchange(unsettled_, {})) {
+    if (!origin->value && !can_change_unseen(origin->storage)) continue;
+    plan_origin(*origin, false);
+  }
+  if (!copy(pool, std::max(spare, 2 * own_bytes_), false)) {
+    for (Source& source : std::span(sources_).subspan(spilled_)) {
+      if (!source.part) continue;
+      const uint64_t size = source.part->nbytes();
+      pool.headroom().require(size, 0);
+      // NOLINTNEXTLINE(modernize-avoid-c-arrays)
+      auto spill = std::make_unique_for_overwrite<std::byte[]>(size);
+      source.part->gather(start_of(source), spill.get());
+      source.spill = std::move(spill);
+      source.part = run_of({.offset = 0, .size = size});
+    }
+  }
+  spilled_ = sources_.size();
+  share_the_rest();
+}
+
+void Packer::plan() {
+  for (Origin& origin : origins_) {
+    if (!origin.views.empty()) plan_origin(origin, true);
+  }
+  spilled_ = 0;
+}
+
+void Packer::plan_origin(Origin& origin, bool may_lend) {
+  if (const Py_buffer* value = origin.value.get()) {
+    const bool is_dense = PyBuffer_IsContiguous(value, 'C') != 0;
+    if (!may_lend || !is_dense || !plan_loan(origin, static_cast<const std::byte*>(value->buf)))
+      plan_copy(origin.views, origin, elements_of(*value));
+    origin.views.clear();
     return;
   }
-  for (View* view : group) view->source = kFirstFallback - static_cast<int64_t>(fallback.size());
-  fallback.append(storage);
-}
-
-void Packer::plan_moves(const py::object& find_pool) {
-  py::object pool;
-  for (const Group& group : groups()) {
-    if (Torch::get().size(group[0]->keeper) > 0) share(group, pool, find_pool);
-  }
-}
-
-void Packer::plan_copies(const py::object& find_pool, const py::object& is_torchs) {
   const Torch& torch = Torch::get();
-  py::object pool;
-  for (Group& group : groups()) {
-    const py::object keeper = group[0]->keeper;
-    if (!is_storage(keeper)) {
-      plan_array(group);
-      continue;
-    }
-    std::erase_if(group, [](const View* view) { return view->part.nbytes() == 0; });
-    if (group.empty()) continue;
-    const BlockObject* object = BlockObject::behind(keeper);
-    if (object != nullptr ? !object->for_one_batch
-                          : is_true(torch.is_shared(keeper)) && is_true(is_torchs(keeper))) {
-      share(group, pool, find_pool);
-      continue;
-    }
-    const bool in_place =
-        object != nullptr
-            ? plan_in_place(group, object->block, Made::kShared)
-            : plan_in_place(group, collate_blocks::find(torch.address(keeper)), Made::kPrivate);
-    if (!in_place && !plan_spans(group)) share(group, pool, find_pool);
+  const std::byte* address = torch.address(origin.storage);
+  const bool is_shared =
+      BlockObject::behind(origin.storage) != nullptr
+          ? !collate_blocks::find(address)
+          : is_true(torch.is_shared(origin.storage)) &&
+                !py::module_::import(kStorages).attr("torchs_kind")(origin.storage).is_none();
+  std::vector<std::pair<View*, Strided>> as_given;
+  bool meets_a_copy = false;
+  for (View* view : may_lend ? std::span<View*>() : origin.views) {
+    as_given.emplace_back(view, view->part);
+    meets_a_copy |=
+        std::ranges::any_of(origin.settled, [span = view->part.span()](const auto& old) {
+          return span.offset < old.second.span().end() && old.second.offset < span.end();
+        });
   }
-  for (View& view : views_) view.keeper = {};
+  if (!is_shared && !meets_a_copy &&
+      ((may_lend && plan_loan(origin, address)) || plan_spans(origin))) {
+    origin.settled.insert(origin.settled.end(), as_given.begin(), as_given.end());
+    origin.views.clear();
+    return;
+  }
+  // Views that were copied before user code ran must still alias these, so they are shared too.
+  for (auto& [view, part] : std::exchange(origin.settled, {})) {
+    view->part = std::move(part);
+    origin.views.push_back(view);
+  }
+  to_share_.push_back(&origin);
 }
 
-// A block that the worker made is sent whole, so the views must see at least half of it.
-bool Packer::plan_in_place(const Group& group, const std::optional<Block>& block, Made made) {
-  if (!block) return false;
-  const Range whole{.offset = 0, .size = block->bytes().size()};
+// A loan is sent whole, so the views must see at least half of it. It serves one origin only, since
+// two origins never alias on arrival, and a value needs a block that no fork can have shared.
+bool Packer::plan_loan(Origin& origin, const std::byte* address) {
+  std::optional<collate_blocks::Loan> loan = collate_blocks::find(address);
+  if (!loan) return false;
+  if (!loan->is_private && (origin.value || BlockObject::behind(origin.storage) == nullptr))
+    return false;
+  const uint64_t size = loan->block.bytes().size();
   uint64_t seen = 0;
-  for (const View* view : group) {
-    if (view->part.span().end() > whole.size) return false;
+  for (const View* view : origin.views) {
+    if (view->part.span().end() > size) return false;
     seen += distinct_bytes(view->part);
   }
-  if (2 * seen < whole.size) return false;
-  assign(group, {.block = block, .part = run_of(whole), .made = made});
+  if (2 * seen < size || !lent_.insert(address).second) return false;
+  own_bytes_ += size;
+  assign(origin.views).loan.emplace(std::move(*loan));
   return true;
-}
-
-void Packer::plan_array(const Group& group) {
-  const auto array = py::reinterpret_borrow<py::array>(group[0]->keeper);
-  const bool dense = (static_cast<unsigned>(array.flags()) & unsigned{py::array::c_style}) != 0;
-  if (!dense || !plan_in_place(group, collate_blocks::find(array.data()), Made::kPrivate))
-    assign(group, {.part = group[0]->part, .keeper = array});
-  for (View* view : group) view->part = {};
 }
 
 // Views whose spans overlap are copied together, and so still alias. If that would copy mostly
 // gaps, each is compacted instead. Returns false if that would part elements that are one.
-bool Packer::plan_spans(Group& group) {
+bool Packer::plan_spans(Origin& origin) {
   struct Run {
     std::span<View* const> views;
     Range span;
     uint64_t seen;
     [[nodiscard]] bool dense() const { return span.size <= std::max(2 * seen, kShortSpan); }
   };
-  std::ranges::sort(group, {}, [](const View* view) { return view->part.offset; });
+  std::ranges::sort(origin.views, {}, [](const View* view) { return view->part.offset; });
   std::vector<Run> runs;
-  for (View* const& view : group) {
+  for (View* const& view : origin.views) {
     const Range span = view->part.span();
     if (runs.empty() || span.offset >= runs.back().span.end())
       runs.push_back({.views = {&view, 0}, .span = span, .seen = 0});
@@ -222,16 +329,14 @@ bool Packer::plan_spans(Group& group) {
     for (const View* view : run.views) parts.push_back(view->part.in_memory_order());
     if (overlap(parts, run.span)) return false;
   }
-  const py::object storage = group[0]->keeper;
   for (const Run& run : runs) {
     if (run.dense()) {
       const uint64_t base = run.span.offset / Heap::kAlignment * Heap::kAlignment;
-      const Range copied{.offset = base, .size = run.span.end() - base};
-      assign(run.views, {.part = run_of(copied), .keeper = storage}, base);
+      plan_copy(run.views, origin, run_of({.offset = base, .size = run.span.end() - base}), base);
       continue;
     }
     for (View* view : run.views) {
-      assign({&view, 1}, {.part = view->part.in_memory_order(), .keeper = storage});
+      plan_copy({&view, 1}, origin, view->part.in_memory_order());
       view->part = view->part.compacted();
     }
   }
@@ -239,12 +344,11 @@ bool Packer::plan_spans(Group& group) {
 }
 
 const std::byte* Packer::start_of(const Source& source) {
-  if (source.block) return source.block->bytes().data();
-  if (!is_storage(source.keeper)) {
-    return static_cast<const std::byte*>(py::reinterpret_borrow<py::array>(source.keeper).data());
-  }
-  const std::byte* address = Torch::get().address(source.keeper);
-  const uint64_t size = address != nullptr ? Torch::get().size(source.keeper) : 0;
+  if (source.spill) return source.spill.get();
+  if (source.loan) return source.loan->block.bytes().data();
+  if (source.origin->value) return static_cast<const std::byte*>(source.origin->value->buf);
+  const std::byte* address = Torch::get().address(source.origin->storage);
+  const uint64_t size = address != nullptr ? Torch::get().size(source.origin->storage) : 0;
   if (const uint64_t end = source.part ? source.part->span().end() : 0; end > size) {
     throw std::runtime_error("shmpool could not send a tensor that reaches to byte " +
                              std::to_string(end) + " of a storage with " + std::to_string(size) +
@@ -253,7 +357,8 @@ const std::byte* Packer::start_of(const Source& source) {
   return address;
 }
 
-bool Packer::fill(Pool& pool, std::optional<uint64_t> spare) {
+// Makes all the copies that have not been spilled since plan(), or none.
+bool Packer::copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope) {
   struct Copy {
     Source* source;
     Strided part;
@@ -261,24 +366,13 @@ bool Packer::fill(Pool& pool, std::optional<uint64_t> spare) {
   };
   std::vector<Copy> copies;
   std::vector<uint64_t> sizes;
-  uncopied_bytes = copied_bytes = 0;
-  for (Source& source : sources_) {
-    if (source.block && source.part) {
-      const std::byte* address = source.block->bytes().data();
-      const bool let_go = source.made == Made::kShared
-                              ? BlockObject::at(address) == nullptr
-                              : !collate_blocks::find(address) && source.block->make_shared();
-      if (let_go) source.part.reset();
-    }
-    if (source.part) {
-      copies.push_back({.source = &source, .part = *source.part});
-      sizes.push_back(source.part->nbytes());
-      copied_bytes += sizes.back();
-    } else if (source.block) {
-      uncopied_bytes += source.block->bytes().size();
-    }
+  for (Source& source : std::span(sources_).subspan(spilled_)) {
+    if (!source.part) continue;
+    copies.push_back({.source = &source, .part = *source.part});
+    sizes.push_back(source.part->nbytes());
   }
-  if (envelope_size() > kLongestInlineEnvelope) sizes.push_back(envelope_size());
+  const uint64_t total = std::reduce(sizes.begin(), sizes.end());
+  if (with_envelope) sizes.push_back(envelope_size());
 
   std::vector<Block> blocks;
   blocks.reserve(sizes.size());
@@ -290,109 +384,52 @@ bool Packer::fill(Pool& pool, std::optional<uint64_t> spare) {
     blocks.push_back(std::move(*block));
   }
   for (Copy& copy : copies) copy.from = start_of(*copy.source);
-  while_copying(copied_bytes, [&] {
+  while_copying(total, [&] {
     for (auto block = blocks.begin(); const Copy& copy : copies)
       copy.part.gather(copy.from, (block++)->bytes().data());
   });
   for (auto block = blocks.begin(); const Copy& copy : copies) {
-    copy.source->block.emplace(std::move(*block++));
+    copy.source->block = hold_of(std::move(*block++));
     copy.source->part.reset();
-    copy.source->keeper = {};
+    copy.source->spill.reset();
+    copy.source->loan.reset();
   }
-  if (blocks.size() > copies.size()) envelope_.emplace(std::move(blocks.back()));
+  if (with_envelope) keep_envelope_in(hold_of(std::move(blocks.back())));
+  copied_bytes += total;
   return true;
 }
 
-uint64_t Packer::envelope_size() const {
-  uint64_t numbers = 1;
-  for (const View& view : views_) numbers += 4 + (2 * view.part.axes.size());
-  return (numbers * sizeof(int64_t)) + pickled_bytes;
+bool Packer::fill(Pool& pool, std::optional<uint64_t> spare) {
+  if (!copy(pool, spare, !envelope_ && envelope_size() > kLongestInlineEnvelope)) return false;
+  share_the_rest();
+  let_go();  // so that the loans can end
+  return true;
 }
 
-void Packer::write_envelope(std::byte* into, std::span<const int64_t> positions) const {
-  const auto put = [&](auto number) {
-    const auto value = static_cast<int64_t>(number);
-    std::memcpy(std::exchange(into, into + sizeof value), &value, sizeof value);
-  };
-  put(envelope_size() - pickled_bytes);
-  for (const View& view : views_) {
-    put(view.source >= 0 ? positions[view.source] : view.source);
-    put(view.source == kNoBytes ? 0 : view.part.offset);
-    put(view.form);
-    put(view.part.axes.size());
-    for (const auto& axis : view.part.axes) {
-      put(axis.size);
-      put(axis.stride / static_cast<int64_t>(view.part.item_size));
+void Packer::let_go() {
+  origins_.clear();
+  old_bytes_.clear();
+}
+
+bool Packer::redeem_loans() {
+  bool goes_on = false;
+  for (Source& source : sources_) {
+    if (!source.loan) continue;
+    const uint64_t size = source.loan->block.bytes().size();
+    if (source.loan->redeem()) {
+      source.block = hold_of(std::move(source.loan->block));
+      uncopied_bytes += size;
+    } else {
+      source.part = run_of({.offset = 0, .size = size});
+      goes_on = true;
     }
   }
-  for (const std::string_view chunk : chunks_)
-    std::memcpy(std::exchange(into, into + chunk.size()), chunk.data(), chunk.size());
+  return goes_on;
 }
 
-py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_in) {
-  // The blocks of each pool come together, and an envelope's block is the last of all.
-  std::vector<const Block*> blocks;
-  blocks.reserve(sources_.size() + 1);
-  for (const Source& source : sources_) {
-    invariant(source.block && !source.part, "a message is filled before it is sealed");
-    if (source.block) blocks.push_back(&*source.block);
-  }
-  if (envelope_) blocks.push_back(&*envelope_);
-  std::vector<int64_t> order(blocks.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int64_t source) {
-    const Pool* pool = blocks[source]->pool().get();
-    return std::tuple(pool == blocks.back()->pool().get(), pool, source);
-  });
-  std::vector<int64_t> positions(blocks.size());
-  std::vector<const Block*> sorted;
-  for (const int64_t source : order) {
-    positions[source] = std::ssize(sorted);
-    sorted.push_back(blocks[source]);
-  }
-
-  const py::bytes envelope(nullptr, envelope_ ? 0 : envelope_size());
-  write_envelope(envelope_ ? envelope_->bytes().data()
-                           : reinterpret_cast<std::byte*>(PyBytes_AsString(envelope.ptr())),
-                 positions);
-  py::list handles;
-  for (auto first = sorted.begin(); first != sorted.end();) {
-    Pool& pool = *(*first)->pool();
-    const auto last = std::find_if(
-        first, sorted.end(), [&](const Block* block) { return block->pool().get() != &pool; });
-    handles.append(to_bytes(AddressedHandle{.address = PoolAddress::of(pool),
-                                            .handle = pool.send({first, last}, owner_in(pool))}));
-    first = last;
-  }
-  return py::make_tuple(handles, envelope);
-}
-
-void bind_packer(const py::module_& module) {
-  py::class_<Packer>(module, "Packer")
-      .def(py::init<py::object, py::object, bool>())
-      .def("reduce", &Packer::reduce)
-      .def("add_array", &Packer::add_array)
-      .def("write", &Packer::write)
-      .def("has_views", &Packer::has_views)
-      .def("size", &Packer::size)
-      .def("pickle", &Packer::pickle)
-      .def("plan_moves", &Packer::plan_moves)
-      .def("plan_copies", &Packer::plan_copies)
-      .def("fill", &Packer::fill)
-      .def("seal",
-           [](Packer& packer, const py::object& owner) {
-             return packer.seal([&](Pool& pool) -> std::optional<Owner> {
-               const py::object bytes =
-                   py::isinstance<py::function>(owner) ? owner(pool.shared_from_this()) : owner;
-               if (bytes.is_none()) return {};
-               return from_bytes<Owner>(bytes.cast<std::string_view>());
-             });
-           })
-      .def_readonly("dtypes", &Packer::dtypes)
-      .def_readonly("fallback", &Packer::fallback)
-      .def_readonly("uncopied_bytes", &Packer::uncopied_bytes)
-      .def_readonly("copied_bytes", &Packer::copied_bytes)
-      .def_readonly("pickled_bytes", &Packer::pickled_bytes);
+bool Packer::place_envelope(Pool& pool) {
+  if (Hold block = allocate_if_possible(pool, envelope_size())) keep_envelope_in(std::move(block));
+  return envelope_ != nullptr;
 }
 
 }  // namespace shmpool

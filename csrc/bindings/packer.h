@@ -1,16 +1,28 @@
-// Turns the tensors and arrays of one message into blocks and a table.
+// Turns the buffers of one message into blocks and a table.
 //
-// Which views overlap is known only once the whole message has been pickled. So the pickle names
-// each view by number, and the table says where that view went. For each view the table has its
-// source, its offset in bytes, its form and its number of axes, and then a size and a stride for
-// each axis. The envelope of a message is the table's length, the table and the pickle.
-// Locking: the GIL.
+// The pickle names each tensor, storage or large value as an out-of-band buffer of protocol 5,
+// which is called a view here, and the table says where that view went. A view's bytes are of one
+// of three kinds:
+//
+//   copied  Private memory. It is read before any user code runs that could change or free it.
+//   lent    A block that the collate was given. It is sent as it is if its loan has ended by the
+//           time that the batch is dropped, and is otherwise copied then.
+//   shared  A storage that both sides will see. It moves into a pool if it is private, and its old
+//           bytes last as long as the packer does, since another view may still see them.
+//
+// For each view the table has its source, its offset in bytes, its form and its number of axes, and
+// then a size and a stride for each axis. The envelope of a message is the table's length, the
+// table and the pickle. Locking: the GIL.
 #pragma once
 
+#include <list>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "bindings/storages.h"
 #include "views/strided.h"
+#include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
 
@@ -20,80 +32,130 @@ inline constexpr int64_t kFirstFallback = -2;  // and downwards: a storage that 
 // A form is the position of a dtype, or one of these.
 inline constexpr int64_t kStorageForm = -1;
 inline constexpr int64_t kBlockForm = -2;
+inline constexpr int64_t kValueForm = -3;  // its one axis is its bytes
+
+// What all the messages of one sort have in common.
+struct Rules {
+  // From a type to its plug-in or None, and whether pickling or dropping one runs user code.
+  py::object way_of;
+  py::dict registered, copyreg;  // the reducers of multiprocessing and of pickle, by type
+  py::object token, same;        // what stands for a view in a pickle, and a function to wrap it in
+  bool for_batch;  // then private tensors are copied, and copies wait for settle() or fill()
+};
 
 class Packer {
  public:
-  // `view` is the function that the pickle calls with a view's number, and `reduce_other` reduces
-  // the tensors and arrays that the table alone cannot describe.
-  Packer(py::object view, py::object reduce_other, bool takes_tensors)
-      : view_(std::move(view)),
-        reduce_other_(std::move(reduce_other)),
-        takes_tensors_(takes_tensors) {}
+  // The `destination` is the Python object that decides what the packer cannot.
+  Packer(py::object destination, const Rules& rules)
+      : destination(std::move(destination)), rules_(rules) {}
+  Packer(const Packer&) = delete;
 
-  // A pickler's reducer_override.
+  // A pickler's reducer_override and buffer_callback.
   py::object reduce(py::handle object);
-  // Adds an array, to arrive as a block in C order, and returns its number.
-  size_t add_array(py::handle array);
+  bool is_in_band(py::handle buffer);
+
+  // Each of these adds the next view. A value is any buffer, and arrives as its elements in C
+  // order. add_tensor() returns false if bytes, dtype, shape and strides do not describe the
+  // tensor. After its first call, reduce() adds such tensors without asking their plug-in.
+  bool add_tensor(py::handle tensor);
+  void add_storage(py::handle storage);
+  void add_block(const BlockObject& object);
+  void add_value(const py::buffer& value);
+  // Copies the value now, or returns false if the pool has no room for it.
+  bool copy_value(const py::buffer& value, Pool& pool);
   // The pickler's file. Large bytes objects arrive here uncopied.
   void write(py::handle chunk);
-  [[nodiscard]] bool has_views() const { return !views_.empty(); }
-  [[nodiscard]] py::bytes pickle() const;
-  // The bytes of a batch that is planned, less those that were shared before.
-  [[nodiscard]] uint64_t size() const { return own_bytes_ + envelope_size(); }
 
-  // Each of these decides how the views are sent, and lets go of the tensors. A private storage
-  // moves into the pool that `find_pool` returns, or takes torch's own way if that is None.
-  void plan_moves(const py::object& find_pool);
-  // For a batch, whose private storages are copied unless `is_torchs` or their views forbid it.
-  void plan_copies(const py::object& find_pool, const py::object& is_torchs);
-  // Makes a batch's copies. With a `spare` it returns false if it cannot leave that much free, and
-  // without one it throws Shortage. After either it can be called again.
+  // Has the destination call settle(), if there is anything for it to do.
+  void before_user_code();
+  // Copies whatever user code could change unseen by torch: into the pool if `spare` bytes stay
+  // free, and otherwise into private memory.
+  void settle(Pool& pool, uint64_t spare);
+  // After the last view: decides how the rest of a batch is sent.
+  void plan();
+  // After the last view of any other message. fill() does this for a batch.
+  void let_go();
+  // Makes the copies that are planned. With a `spare` it returns false if it cannot leave that much
+  // free, and without one it throws Shortage. After either it can be called again.
   bool fill(Pool& pool, std::optional<uint64_t> spare);
-  // Returns a handle for each pool, and the envelope unless fill() put it in a block.
+  // After the batch is dropped: returns whether a loan goes on, so that fill() must copy it.
+  bool redeem_loans();
+  // Puts the envelope in a block, or returns false if the pool has no room for it.
+  bool place_envelope(Pool& pool);
+  // Returns the pools that the message has blocks in, a handle for each, and the envelope unless it
+  // is in a block.
   py::tuple seal(const std::function<std::optional<Owner>(Pool&)>& owner_in);
 
+  // The pickle, if it names no view and is shorter than `limit`; otherwise None.
+  [[nodiscard]] py::object whole_pickle(uint64_t limit) const;
+  // The bytes of the message, less those that are shared.
+  [[nodiscard]] uint64_t size() const { return own_bytes_ + envelope_size(); }
+
+  py::object destination;
   py::list dtypes, fallback;
-  uint64_t uncopied_bytes = 0, copied_bytes = 0, pickled_bytes = 0;
+  uint64_t uncopied_bytes = 0, copied_bytes = 0, shared_bytes = 0, pickled_bytes = 0;
+  bool met_user_code = false;
 
  private:
   struct View {
-    py::object keeper;  // the storage or the array; null for a block
     Strided part;
     int64_t form;
     int64_t source = kNoBytes;
   };
-  // How the worker got a block for this batch: as shared memory, or lent as private memory. It
-  // needs no copy if the worker has let go of it by the time it is sent.
-  enum class Made : uint8_t { kShared, kPrivate };
-  struct Source {
-    // Ready to be sent if there is no `part`.
-    std::optional<Block> block = std::nullopt;
-    // What to copy, from the keeper or from the block.
-    std::optional<Strided> part = std::nullopt;
-    py::object keeper = py::object();
-    Made made = Made::kShared;
+  struct Release {
+    void operator()(Py_buffer* buffer) const {
+      PyBuffer_Release(buffer);
+      delete buffer;
+    }
   };
-  using Group = std::vector<View*>;
+  using Buffer = std::unique_ptr<Py_buffer, Release>;
+  // A storage or a value, and those of its views that have no source yet.
+  struct Origin {
+    py::object storage;
+    Buffer value;
+    std::vector<View*> views;
+    std::vector<std::pair<View*, Strided>> settled;  // those that were copied early, as they were
+  };
+  struct Source {
+    Hold block;
+    // What is yet to be copied, from the spill, the loan or the origin, whichever there is first.
+    std::optional<Strided> part;
+    std::unique_ptr<std::byte[]> spill;  // NOLINT(modernize-avoid-c-arrays): left uninitialised
+    std::optional<collate_blocks::Loan> loan;
+    Origin* origin = nullptr;
+  };
 
-  py::object add(View view);
-  View tensor_view(py::handle tensor);
-  std::vector<Group> groups();
-  void assign(std::span<View* const> views, Source source, uint64_t base = 0);
-  void share(const Group& group, py::object& pool, const py::object& find_pool);
-  bool plan_in_place(const Group& group, const std::optional<Block>& block, Made made);
-  void plan_array(const Group& group);
-  bool plan_spans(Group& group);
+  static Buffer buffer_of(const py::buffer& value);
+  static Strided elements_of(const Py_buffer& buffer);
   static const std::byte* start_of(const Source& source);
+  void add(py::object storage, View view);
+  Source& assign(std::span<View* const> views, uint64_t base = 0);
+  void plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base = 0);
+  void plan_origin(Origin& origin, bool may_lend);
+  bool plan_loan(Origin& origin, const std::byte* address);
+  bool plan_spans(Origin& origin);
+  void share(Origin& origin);
+  void share_the_rest();
+  bool copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope);
   [[nodiscard]] uint64_t envelope_size() const;
-  void write_envelope(std::byte* into, std::span<const int64_t> positions) const;
+  void keep_envelope_in(Hold block);
+  void write_table(std::byte* into, std::span<const int64_t> positions) const;
+  void write_pickle(std::byte* into) const;
 
-  py::object view_, reduce_other_;
-  bool takes_tensors_;
+  const Rules& rules_;
+  py::handle tensor_type_;
   uint64_t own_bytes_ = 0;
-  std::vector<View> views_;
+  std::list<View> views_;
+  std::list<Origin> origins_;
+  std::unordered_map<PyObject*, Origin*> by_storage_;
+  std::vector<Origin*> unsettled_, to_share_;
   std::vector<Source> sources_;
+  size_t spilled_ = 0;  // settle() has dealt with the sources before this one
+  std::set<const std::byte*> lent_;
   std::vector<py::bytes> chunks_;
-  std::optional<Block> envelope_;
+  std::vector<py::object> old_bytes_;
+  py::object pool_for_moves_;
+  Hold envelope_;
 };
 
 }  // namespace shmpool

@@ -40,6 +40,7 @@ void bind_lifetime(PoolClass& pool) {
                     housekeeping::keep_attached(fetched);
                     return fetched;
                   })
+      .def_static("all", &Pool::all)
       .def("keep_attached",
            [](Pool& self) { housekeeping::keep_attached(self.shared_from_this()); })
       .def("fileno", [](const Pool& self) { return self.file().fd(); })
@@ -49,20 +50,38 @@ void bind_lifetime(PoolClass& pool) {
 
 void bind_memory(PoolClass& pool) {
   pool.def("allocate",
-           [](Pool& self, uint64_t size) { return to_python(self.allocate(size, while_growing)); })
+           [](Pool& self, uint64_t size) {
+             return to_python(hold_of(self.allocate(size, while_growing)));
+           })
       .def("resize",
            [](Pool& self, const Sizes& sizes) { without_gil([&] { self.resize(sizes); }); })
       .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })
       .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
       .def("stats", &Pool::stats)
+      .def("count_message",
+           [](Pool& self, uint64_t pooled_bytes, uint64_t pickled_bytes) {
+             ++self.header().messages;
+             self.header().pooled_bytes += pooled_bytes;
+             self.header().pickled_bytes += pickled_bytes;
+           })
+      .def("traffic",
+           [](const Pool& self) {
+             const Header& header = self.header();
+             return std::tuple(header.messages.load(), header.pooled_bytes.load(),
+                               header.pickled_bytes.load());
+           })
       .def("received_bytes", &Pool::received_bytes);
 }
 
 void bind_owners(PoolClass& pool) {
-  pool.def("open_channel", [](Pool& self) { return to_python(self.open_channel()); })
+  pool.def("open_channel", [](Pool& self) { return to_python(hold_of(self.open_channel())); })
       .def("owner_of",
            [](Pool& self, const BlockObject& channel) {
-             return to_bytes(self.owner_of(channel.block));
+             return to_bytes(self.owner_of(*channel.block));
+           })
+      .def("has_reader",
+           [](Pool& self, std::string_view channel) {
+             return self.has_reader(from_bytes<Owner>(channel));
            })
       .def("discard_messages",
            [](Pool& self, std::string_view owner) {

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <cstring>
 #include <exception>
 #include <functional>
@@ -18,6 +19,37 @@
 namespace py = pybind11;
 
 namespace shmpool {
+
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// The name of an attribute or a method, interned once.
+class Name {
+ public:
+  explicit Name(const char* text) : text_(PyUnicode_InternFromString(text)) {}
+
+  [[nodiscard]] py::object of(py::handle object) const {
+    return checked(PyObject_GetAttr(object.ptr(), text_));
+  }
+  template <typename... Handles>
+  py::object call(py::handle object, const Handles&... more) const {
+    const std::array arguments{object.ptr(), more.ptr()...};
+    return checked(PyObject_VectorcallMethod(text_, arguments.data(), arguments.size(), nullptr));
+  }
+
+ private:
+  PyObject* text_;
+};
+
+inline int64_t as_int(py::handle number) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return value;
+}
+
+inline bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
 
 // Before Python 3.14, a daemon thread that retakes the GIL during exit is unwound from inside that
 // call, through frames that need the GIL. Such a thread waits here for the process to end instead.

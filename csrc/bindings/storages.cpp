@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "views/copy.h"
+#include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
 namespace {
@@ -43,18 +44,18 @@ class MoveGuard {
   std::pair<int, int64_t> key_;
 };
 
-std::optional<Block> allocate_unless_bounded(Pool& pool, uint64_t size) try {
-  return pool.allocate(size, while_growing);
+Hold allocate_unless_bounded(Pool& pool, uint64_t size) try {
+  return hold_of(pool.allocate(size, while_growing));
 } catch (const Shortage& shortage) {
   const std::string_view limit = shortage.what();
   if (limit == "cgroup" || limit == "host" || limit == "file_system") throw;
   return {};
 }
 
-std::optional<Block> copy_of(Pool& pool, py::handle storage) {
+Hold copy_of(Pool& pool, py::handle storage) {
   const Torch& torch = Torch::get();
   if (torch.address(storage) == nullptr) return {};
-  std::optional<Block> block = allocate_unless_bounded(pool, torch.size(storage));
+  Hold block = allocate_unless_bounded(pool, torch.size(storage));
   if (!block) return {};
   const auto bytes = block->bytes();
   const std::byte* from = torch.address(storage);
@@ -63,9 +64,7 @@ std::optional<Block> copy_of(Pool& pool, py::handle storage) {
   return block;
 }
 
-py::object storage_or_none(const std::optional<Block>& block) {
-  return block ? storage_on(*block) : py::none();
-}
+py::object storage_or_none(const Hold& block) { return block ? storage_on(block) : py::none(); }
 
 }  // namespace
 
@@ -73,7 +72,10 @@ BlockObject::~BlockObject() {
   if (!weak_storage_) return;
   const int64_t key = PyLong_AsLongLong(weak_storage_.ptr());
   if (look_up(registry().by_storage, key) == this) registry().by_storage.erase(key);
-  if (at(block.bytes().data()) == this) registry().by_address.erase(block.bytes().data());
+  if (const std::byte* address = block->bytes().data(); at(address) == this) {
+    registry().by_address.erase(address);
+    collate_blocks::take_back(address);
+  }
   Py_XDECREF(PyObject_CallOneArg(registry().free_weak_ref.ptr(), weak_storage_.ptr()));
 }
 
@@ -81,7 +83,7 @@ BlockObject* BlockObject::behind(py::handle storage) {
   const Torch& torch = Torch::get();
   BlockObject* found = look_up(registry().by_storage, as_int(torch.cdata.of(storage)));
   // Only now, since asking a copy-on-write storage for its address would copy it.
-  if (found == nullptr || torch.address(storage) != found->block.bytes().data()) return nullptr;
+  if (found == nullptr || torch.address(storage) != found->block->bytes().data()) return nullptr;
   return found;
 }
 
@@ -93,7 +95,7 @@ void BlockObject::stand_behind(py::handle storage) {
   registry().free_weak_ref = Torch::get().free_weak_ref;
   weak_storage_ = Torch::get().weak_ref.call(storage);
   registry().by_storage[as_int(weak_storage_)] = this;
-  registry().by_address[block.bytes().data()] = this;
+  registry().by_address[block->bytes().data()] = this;
 }
 
 py::object BlockObject::storage() const {
@@ -102,11 +104,11 @@ py::object BlockObject::storage() const {
   return found;
 }
 
-py::object to_python(Block block) {
+py::object to_python(Hold block) {
   return py::cast(std::make_unique<BlockObject>(std::move(block)));
 }
 
-py::object tensor_on(const Block& block, py::handle dtype) {
+py::object tensor_on(const Hold& block, py::handle dtype) {
   const Torch& torch = Torch::get();
   auto object = std::make_unique<BlockObject>(block);
   BlockObject& held = *object;
@@ -115,60 +117,66 @@ py::object tensor_on(const Block& block, py::handle dtype) {
   return tensor;
 }
 
-py::object storage_on(const Block& block) {
-  if (const BlockObject* known = BlockObject::at(block.bytes().data())) {
+py::object storage_on(const Hold& block) {
+  if (const BlockObject* known = BlockObject::at(block->bytes().data())) {
     if (py::object storage = known->storage(); !storage.is_none()) return storage;
   }
   return Torch::get().untyped_storage.call(tensor_on(block, Torch::get().uint8));
 }
 
-bool move_into(Pool& pool, py::handle storage) {
+py::object move_into(Pool& pool, py::handle storage) {
   const Torch& torch = Torch::get();
   const MoveGuard guard(storage);
-  if (BlockObject::behind(storage) != nullptr) return true;
-  std::optional<Block> block = copy_of(pool, storage);
-  if (!block) return false;
-  auto object = std::make_unique<BlockObject>(std::move(*block));
+  if (BlockObject::behind(storage) != nullptr) return py::none();
+  Hold block = copy_of(pool, storage);
+  if (!block) return {};
+  auto object = std::make_unique<BlockObject>(std::move(block));
   BlockObject& held = *object;
-  const py::object donor = torch.from_buffer(py::cast(std::move(object)), torch.uint8);
-  torch.swap_data_ptr.call(storage, torch.untyped_storage.call(donor));
+  py::object donor =
+      torch.untyped_storage.call(torch.from_buffer(py::cast(std::move(object)), torch.uint8));
+  torch.swap_data_ptr.call(storage, donor);
   held.stand_behind(storage);
-  return true;
+  return donor;
+}
+
+Hold keep_shared(py::handle storage) {
+  const BlockObject* object = BlockObject::behind(storage);
+  if (object == nullptr) return {};
+  collate_blocks::take_back(object->block->bytes().data());
+  return object->block;
 }
 
 void bind_storages(py::module_& module) {
   py::class_<BlockObject>(module, "Block", py::buffer_protocol())
-      .def("__len__", [](const BlockObject& self) { return self.block.bytes().size(); })
-      .def("make_private", [](const BlockObject& self) { self.block.make_private(); })
+      .def("make_private",
+           [](const BlockObject& self) {
+             // Without its file, a block could not be mapped anew at a fork.
+             const bool can = self.block->pool()->file().intact();
+             if (can) self.block->make_private();
+             return can;
+           })
       .def_buffer([](const BlockObject& self) {
-        const auto bytes = self.block.bytes();
+        const auto bytes = self.block->bytes();
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), std::ssize(bytes));
       });
 
-  module.def("tensor_for_one_batch",
-             [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
-               const std::optional<Block> block = pool.allocate_ahead(size, spare, while_growing);
-               if (!block) return py::object(py::none());
-               py::object tensor = tensor_on(*block, dtype);
-               BlockObject::at(block->bytes().data())->for_one_batch = true;
-               return tensor;
-             });
+  module.def("lend_tensor", [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
+    std::optional<Block> block = collate_blocks::lend(pool, size, spare, while_growing);
+    return block ? tensor_on(hold_of(std::move(*block)), dtype) : py::none();
+  });
   module.def("block_of", [](py::handle storage) {
     const BlockObject* object = BlockObject::behind(storage);
     return object != nullptr ? to_python(object->block) : py::none();
   });
-  module.def("keep_shared", [](py::handle storage) {
-    BlockObject* object = BlockObject::behind(storage);
-    if (object != nullptr) object->for_one_batch = false;
-    return object != nullptr;
-  });
+  module.def("keep_shared", [](py::handle storage) { return keep_shared(storage) != nullptr; });
   module.def("new_storage", [](Pool& pool, uint64_t size) {
     return storage_or_none(allocate_unless_bounded(pool, size));
   });
   module.def("copy_into", [](Pool& pool, py::handle storage) {
     return storage_or_none(copy_of(pool, storage));
   });
-  module.def("move_into", &move_into);
+  module.def("move_into",
+             [](Pool& pool, py::handle storage) { return bool(move_into(pool, storage)); });
 }
 
 }  // namespace shmpool

@@ -7,10 +7,15 @@
 
 namespace shmpool {
 
+// One process's hold on a block, in a form whose end can be seen.
+using Hold = std::shared_ptr<const Block>;
+
+inline Hold hold_of(Block block) { return std::make_shared<const Block>(std::move(block)); }
+
 // A Block as Python sees it: a buffer, which may be the one behind a storage.
 class BlockObject {
  public:
-  explicit BlockObject(Block block) : block(std::move(block)) {}
+  explicit BlockObject(Hold block) : block(std::move(block)) {}
   BlockObject(const BlockObject&) = delete;
   ~BlockObject();
 
@@ -22,21 +27,22 @@ class BlockObject {
   // None if the storage is being destroyed.
   [[nodiscard]] py::object storage() const;
 
-  Block block;
-  // A worker made it for a batch, and has not shared it on purpose.
-  bool for_one_batch = false;
+  Hold block;
 
  private:
   py::object weak_storage_;
 };
 
-py::object to_python(Block block);
+py::object to_python(Hold block);
 // A flat tensor on a new storage that covers the block.
-py::object tensor_on(const Block& block, py::handle dtype);
+py::object tensor_on(const Hold& block, py::handle dtype);
 // The block's storage, which is made if it has none.
-py::object storage_on(const Block& block);
-// Moves a private storage's bytes into the pool, in place. Returns false if the pool's file or
-// tables cannot take it, so that torch's own way, with a file for each storage, may still work.
-bool move_into(Pool& pool, py::handle storage);
+py::object storage_on(const Hold& block);
+// Moves a private storage's bytes into the pool, in place, and returns what keeps its old bytes.
+// That is null if the pool's file or tables cannot take it, so that torch's own way, with a file
+// for each storage, may still work.
+py::object move_into(Pool& pool, py::handle storage);
+// The block behind a storage, which is shared on purpose from now on even if it was lent.
+Hold keep_shared(py::handle storage);
 
 }  // namespace shmpool

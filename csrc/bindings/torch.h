@@ -10,41 +10,12 @@
 
 namespace shmpool {
 
-inline py::object checked(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// The name of an attribute or a method, interned once.
-class Name {
- public:
-  explicit Name(const char* text) : text_(PyUnicode_InternFromString(text)) {}
-
-  [[nodiscard]] py::object of(py::handle object) const {
-    return checked(PyObject_GetAttr(object.ptr(), text_));
-  }
-  template <typename... Handles>
-  py::object call(py::handle object, const Handles&... more) const {
-    const std::array arguments{object.ptr(), more.ptr()...};
-    return checked(PyObject_VectorcallMethod(text_, arguments.data(), arguments.size(), nullptr));
-  }
-
- private:
-  PyObject* text_;
-};
-
-inline int64_t as_int(py::handle number) {
-  const int64_t value = PyLong_AsLongLong(number.ptr());
-  if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
-  return value;
-}
-
-inline bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
-
 struct Torch {
-  // Never destroyed, because storages die after static objects do.
+  // Imports torch. Never destroyed, because storages die after static objects do. Making it runs
+  // Python, so a static's own guard would deadlock with the GIL; two threads may both make one.
   static const Torch& get() {
-    static const Torch* const torch = new Torch;
+    static const Torch* torch = nullptr;
+    if (torch == nullptr) torch = new Torch;
     return *torch;
   }
 
@@ -57,13 +28,6 @@ struct Torch {
     return checked(PyObject_Vectorcall(frombuffer.ptr(), arguments.data(), 1, dtype_keyword.ptr()));
   }
 
-  [[nodiscard]] bool is_tensor_type(py::handle type) const {
-    return PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
-                            reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
-  }
-
-  py::object array_type = py::module_::import("numpy").attr("ndarray");
-  py::object block_type = py::module_::import("shmpool._core").attr("Block");
   py::object module = py::module_::import("torch");
   py::object tensor_type = module.attr("Tensor");
   py::object storage_type = module.attr("UntypedStorage");
@@ -82,7 +46,7 @@ struct Torch {
   Name dtype{"dtype"}, itemsize{"itemsize"}, shape{"shape"}, stride{"stride"};
   Name storage_offset{"storage_offset"}, untyped_storage{"untyped_storage"};
   Name as_strided{"as_strided_"}, set{"set_"};
-  Name device{"device"}, data_ptr{"data_ptr"}, nbytes{"nbytes"};
+  Name device{"device"}, data_ptr{"data_ptr"}, nbytes{"nbytes"}, resizable{"resizable"};
   Name cdata{"_cdata"}, weak_ref{"_weak_ref"}, swap_data_ptr{"_swap_data_ptr_"};
 };
 

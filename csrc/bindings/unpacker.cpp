@@ -1,4 +1,4 @@
-// Turns the blocks and the table of one message back into tensors. packer.h gives the format.
+// Turns the blocks and the table of one message back into views. packer.h gives the format.
 // Locking: the GIL.
 #include "bindings/packer.h"
 
@@ -33,33 +33,45 @@ class Unpacker {
     const auto [address, handle] = from_bytes<AddressedHandle>(bytes);
     const auto pool = Pool::find(address.pool_id);
     if (!pool) return false;
-    for (Block& block : pool->receive(handle)) {
-      nbytes += block.bytes().size();
-      blocks_.push_back(std::move(block));
-    }
+    for (Block& block : pool->receive(handle)) blocks_.push_back(hold_of(std::move(block)));
     ++handles_taken;
     return true;
   }
 
-  // Returns the views, and the pickle that names them. It can be called again.
+  // Returns the views, and the pickle that names them. It can be called again until let_go().
+  // `as_value` makes a value of a block and a number of bytes.
   [[nodiscard]] py::tuple open(const py::bytes& envelope, const py::list& dtypes,
-                               const py::list& fallback) const {
+                               const py::list& fallback, const py::object& as_value) const {
     std::string_view text = envelope;
     py::object buffer = envelope;
     if (text.empty()) {
-      const auto bytes = blocks_.at(blocks_.size() - 1).bytes();
+      const auto bytes = blocks_.at(blocks_.size() - 1)->bytes();
       text = {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
       buffer = to_python(blocks_.back());
     }
     Table table(text);
     py::list views;
-    while (!table.done()) views.append(next_view(table, dtypes, fallback));
+    while (!table.done()) views.append(next_view(table, dtypes, fallback, as_value));
     const py::slice pickle(static_cast<py::ssize_t>(table.length()), std::ssize(text), 1);
     return py::make_tuple(views, py::memoryview(buffer)[pickle]);
   }
 
+  // From now on, only the views hold the blocks.
+  void let_go() {
+    given_.assign(blocks_.begin(), blocks_.end());
+    blocks_.clear();
+  }
+
+  // The bytes of the blocks that the views still hold.
+  [[nodiscard]] uint64_t held_bytes() const {
+    uint64_t total = 0;
+    for (const auto& given : given_) {
+      if (const Hold block = given.lock()) total += block->bytes().size();
+    }
+    return total;
+  }
+
   size_t handles_taken = 0;
-  uint64_t nbytes = 0;
 
  private:
   [[nodiscard]] py::object storage_of(int64_t source, const py::list& fallback) const {
@@ -68,8 +80,8 @@ class Unpacker {
     return Torch::get().storage_type(py::arg("device") = Torch::get().cpu);
   }
 
-  py::object next_view(Table& table, const py::list& dtypes, const py::list& fallback) const {
-    const Torch& torch = Torch::get();
+  py::object next_view(Table& table, const py::list& dtypes, const py::list& fallback,
+                       const py::object& as_value) const {
     const int64_t source = table.next();
     const int64_t offset = table.next();
     const int64_t form = table.next();
@@ -81,16 +93,18 @@ class Unpacker {
       strides[axis] = table.next();
     }
     if (form == kBlockForm) return to_python(blocks_.at(source));
+    if (form == kValueForm) return as_value(to_python(blocks_.at(source)), shape[0]);
     if (form == kStorageForm) return storage_of(source, fallback);
 
+    const Torch& torch = Torch::get();
     const py::object dtype = dtypes[form];
     const int64_t item_size = as_int(torch.itemsize.of(dtype));
     const py::int_ start(offset / item_size);
     // The first tensor on a block can come with its storage, which is much quicker.
-    if (const Block* block = source >= 0 ? &blocks_.at(source) : nullptr;
+    if (const Hold block = source >= 0 ? blocks_.at(source) : nullptr;
         block != nullptr && block->bytes().size() % item_size == 0 &&
         BlockObject::at(block->bytes().data()) == nullptr) {
-      const py::object flat = tensor_on(*block, dtype);
+      const py::object flat = tensor_on(block, dtype);
       const bool is_whole = axes == 1 && as_int(strides[0]) == 1 &&
                             std::cmp_equal(as_int(shape[0]) * item_size, block->bytes().size());
       return is_whole ? flat : torch.as_strided.call(flat, shape, strides, start);
@@ -100,7 +114,8 @@ class Unpacker {
     return torch.set.call(tensor, storage_of(source, fallback), start, shape, strides);
   }
 
-  std::vector<Block> blocks_;
+  std::vector<Hold> blocks_;
+  std::vector<std::weak_ptr<const Block>> given_;
 };
 
 }  // namespace
@@ -110,8 +125,9 @@ void bind_unpacker(const py::module_& module) {
       .def(py::init())
       .def("take", &Unpacker::take)
       .def("open", &Unpacker::open)
-      .def_readonly("handles_taken", &Unpacker::handles_taken)
-      .def_readonly("nbytes", &Unpacker::nbytes);
+      .def("let_go", &Unpacker::let_go)
+      .def("held_bytes", &Unpacker::held_bytes)
+      .def_readonly("handles_taken", &Unpacker::handles_taken);
 }
 
 }  // namespace shmpool

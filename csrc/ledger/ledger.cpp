@@ -38,11 +38,14 @@ void Ledger::recycle_claim(ClaimId id) {
   state_.first_free_claim = id;
 }
 
-uint64_t Ledger::received_bytes() const {
+uint64_t Ledger::received_bytes(Slot slot) const {
   uint64_t total = 0;
   for (uint32_t word = 0; word < words(); ++word) {
     for_each_bit(word, allocated(word), [&](BlockId id) {
-      if (record(id).received) total += range(id).size;
+      const Record& found = record(id);
+      if (!found.receiver) return;
+      const uint64_t holds = held(slot, word) | held(*found.receiver, word);
+      if ((holds & bit(id)) != 0 || found.claims > 0) total += found.range.size;
     });
   }
   return total;
@@ -130,7 +133,7 @@ void Ledger::receive(Slot slot, const Handle& handle) {
   for (uint32_t left = handle.count; left > 0; --left) {
     const ClaimId id = std::exchange(next, claim(next).next);
     hold(slot, claim(id).block);
-    record(claim(id).block).received = true;
+    record(claim(id).block).receiver = slot;
     drop_claim(id);
   }
 }
@@ -172,6 +175,13 @@ bool Ledger::lives(const Owner& owner) const {
     return owner.id < kMaxProcesses && process(owner.id) == owner;
   return owner.id / 64 < words() && (allocated(owner.id / 64) & bit(owner.id)) != 0 &&
          channel(owner.id) == owner;
+}
+
+bool Ledger::is_held(BlockId id, const std::function<bool(Slot)>& is_alive) const {
+  for (Slot slot = 0; slot < state_.slots; ++slot) {
+    if ((held(slot, id / 64) & bit(id)) != 0 && is_alive(slot)) return true;
+  }
+  return record(id).claims > 0;
 }
 
 void Ledger::occupy(Slot slot) {

@@ -9,6 +9,7 @@
 #include <bit>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -52,8 +53,8 @@ class Ledger {
 
   struct Record {
     Range range;
-    uint64_t serial;  // of a channel; 0 for a block
-    bool received;    // only for the figures in an error
+    uint64_t serial;               // of a channel; 0 for a block
+    std::optional<Slot> receiver;  // the latest; only for telling who has filled the pool
     // Derived:
     BlockId next_free;
     Heap::Index extent;
@@ -95,8 +96,9 @@ class Ledger {
   [[nodiscard]] Range range(BlockId id) const { return record(id).range; }
   [[nodiscard]] bool full() const { return state_.first_free == kNone; }
   [[nodiscard]] uint64_t free_claims() const { return (words() * 64ULL) - state_.live_claims; }
-  // The bytes of live blocks that some process has received.
-  [[nodiscard]] uint64_t received_bytes() const;
+  // The bytes of received blocks that `slot`, their latest receiver or a message still holds. What
+  // only a forked child has inherited is left out, since the program cannot let go of that.
+  [[nodiscard]] uint64_t received_bytes(Slot slot) const;
 
   // Takes the next chunk, which must be zeroed memory, into use.
   void add_chunk();
@@ -121,6 +123,8 @@ class Ledger {
   [[nodiscard]] Owner channel(BlockId id) const;
   // For an owner in this pool.
   [[nodiscard]] bool lives(const Owner& owner) const;
+  // Whether a message, or a slot that `is_alive`, holds this block or channel.
+  [[nodiscard]] bool is_held(BlockId id, const std::function<bool(Slot)>& is_alive) const;
 
   void occupy(Slot slot);
   void copy_holds(Slot from, Slot to);

@@ -109,6 +109,14 @@ Headroom::Headroom(std::string root, bool check, int pid)
 MemoryLimit Headroom::host() const {
   const std::string source = root_ + "/proc/meminfo";
   const std::string meminfo = text::of(source);
+  if (meminfo.empty()) {
+    // As under systemd's ProcSubset=pid. The page cache is then unknown, so only shared memory
+    // counts as used.
+    const os::MachineMemory memory = os::machine_memory();
+    return {.limit = memory.total,
+            .available = minus(memory.total, memory.shared),
+            .source = "sysinfo"};
+  }
   const auto total = field(meminfo, "MemTotal:");
   auto available = field(meminfo, "MemAvailable:");
   if (!available && !check_) available = field(meminfo, "MemFree:");

@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -248,6 +250,15 @@ std::optional<std::string> read_text(const std::string& path) {
   while (const auto count = must("read " + path, read_more)) text.append(buffer.data(), count);
   return text;
 }
+
+MachineMemory machine_memory() {
+  struct sysinfo figures{};
+  must("read the machine's memory", [&] { return sysinfo(&figures); });
+  return {.total = figures.totalram * figures.mem_unit,
+          .shared = figures.sharedram * figures.mem_unit};
+}
+
+bool is_open_to_its_user() { return prctl(PR_GET_DUMPABLE) == 1; }
 
 uint64_t page_size() { return getpagesize(); }
 

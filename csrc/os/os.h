@@ -105,6 +105,12 @@ class RobustMutex {
 
 // Nothing if the file is absent or not ours to read.
 std::optional<std::string> read_text(const std::string& path);
+struct MachineMemory {
+  uint64_t total, shared;
+};
+MachineMemory machine_memory();
+// False after setuid, when even the same user cannot open this process's descriptors in /proc.
+bool is_open_to_its_user();
 uint64_t page_size();
 uint64_t address_space_left();
 uint64_t file_size_limit();

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "os/pages.h"
+
 namespace shmpool {
 namespace {
 
@@ -106,7 +108,7 @@ void Backing::add(const Pieces& pieces) const {
   std::ignore = segment_.slabs();
   try {
     // After one refusal, the kernel is not made to search for a huge page again and again.
-    bool try_huge = true;
+    bool try_huge = os::huge_pages_are_wanted();
     for (const Range& piece : pieces) {
       if (piece.size == kSlab && try_huge)
         segment_.header().huge_pages = try_huge = make_huge(piece, whole);
@@ -129,7 +131,7 @@ bool Backing::make_huge(Range slab, uint64_t whole) const {
   const uint64_t page = os::page_size();
   // The margin that goes with `whole` covers the rest of the slab.
   headroom_.reserve(segment_.file(), start + kSlab - page, page, whole);
-  return segment_.mapping().collapse(start);
+  return segment_.window(slab).collapse(start);
 }
 
 void Backing::withdraw(const Pieces& pieces) const {

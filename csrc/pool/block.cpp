@@ -24,7 +24,7 @@ Block::~Block() {
 
 std::span<std::byte> Block::bytes() const {
   const Segment& segment = pool_->segment_;
-  return {segment.mapping().at(segment.layout().payload_at + range_.offset), range_.size};
+  return {segment.window(range_).at(segment.layout().payload_at + range_.offset), range_.size};
 }
 
 void Block::make_private() const {

@@ -80,7 +80,7 @@ void LocalHolds::in_child() {
 
 bool LocalHolds::remap(Range range, os::Sharing sharing) const {
   const uint64_t offset = segment_.layout().payload_at + range.offset;
-  return segment_.mapping().remap(segment_.file(), offset, range.size, sharing);
+  return segment_.window(range).remap(segment_.file(), offset, range.size, sharing);
 }
 
 Range LocalHolds::take_unmapped(Range range) {
@@ -103,7 +103,7 @@ void LocalHolds::unmap_if_worthwhile(Range range) noexcept {
   const Header& header = segment_.header();
   if (range.size < kStretch || header.peak_used_bytes <= kSmallPool) return;
   if (!header.huge_pages && header.ledger.slots <= kFewProcesses) return;
-  segment_.mapping().unpopulate(segment_.layout().payload_at + range.offset, range.size);
+  segment_.window(range).unpopulate(segment_.layout().payload_at + range.offset, range.size);
   const uint64_t last = std::min(round_up(range.end(), kStretch) / kStretch, mapped_.size());
   for (uint64_t stretch = range.offset / kStretch; stretch < last; ++stretch)
     mapped_[stretch] = false;

@@ -88,9 +88,9 @@ Slot Pool::slot() {
     header().members[slot_.owner.id].pid = os::process_id();
   }
   if (!has_slot()) {
-    throw std::runtime_error(
-        "this process closed shmpool's file descriptors, so the pool took its blocks back;"
-        " clone the tensors it needs before closing them");
+    fail_to(EBADF,
+            "use the pool: this process closed shmpool's file descriptors, so the pool took its"
+            " blocks back; clone the tensors it needs before closing them");
   }
   return slot_.owner.id;
 }

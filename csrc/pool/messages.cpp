@@ -23,6 +23,15 @@ Owner Pool::owner_of(const Block& channel) {
   return ledger_.channel(channel.id());  // its record does not change while it is held
 }
 
+bool Pool::has_reader(const Owner& channel) {
+  const LockGuard lock(*this);
+  const Slot own = slot();
+  const auto is_alive = [&](Slot holder) { return holder == own || file().byte_is_locked(holder); };
+  // Slots are taken from the lowest, so while the last is vacant every forked child has got one.
+  return ledger_.process(kMaxProcesses - 1).serial == 0 && ledger_.lives(channel) &&
+         ledger_.is_held(channel.id, is_alive);
+}
+
 Handle Pool::send(std::span<const Block* const> blocks, std::optional<Owner> owner) {
   std::vector<BlockId> ids;
   ids.reserve(blocks.size());

@@ -24,8 +24,8 @@ uint64_t less(uint64_t amount, uint64_t taken) { return amount - std::min(amount
 
 std::shared_ptr<Pool> Pool::create(const Headroom& headroom, Sizes sizes,
                                    const PoolOptions& options) {
-  std::shared_ptr<Pool> pool(new Pool(headroom, headroom, options.purpose, options.directory,
-                                      sizes.max_size.value_or(sizes.size)));
+  std::shared_ptr<Pool> pool(
+      new Pool(headroom, headroom, options, sizes.max_size.value_or(sizes.size)));
   pool->header().idle_time = static_cast<uint64_t>(options.idle_seconds * 1e9);
   pool->join();
   pool->header().creator = pool->this_process();
@@ -109,7 +109,7 @@ std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) 
   const Range unmapped = holds_.take_unmapped(range);
   holds.unlock();
   if (unmapped.size > 0)
-    segment_.mapping().populate(segment_.layout().payload_at + unmapped.offset, unmapped.size);
+    segment_.window(range).populate(segment_.layout().payload_at + unmapped.offset, unmapped.size);
   return block;
 }
 
@@ -181,23 +181,36 @@ void Pool::resize(Sizes sizes) {
   header().max_size = max_size;
 }
 
+// What the pool keeps though it is unused. Nobody is left to want that once its creator is gone.
+uint64_t Pool::floor() const {
+  return process_lives(header().creator) ? in_pages(header().size) : 0;
+}
+
 void Pool::trim() {
   const GrowthLock lock(*this);
-  shrink(in_pages(header().size), false);
+  shrink(floor(), false);
   backing_.recover();
 }
 
 void Pool::tend() {
   // Blocks that a running loader frees and takes again within this time are not idle.
   constexpr uint64_t kMoment = 500 * kMillisecond;
+  constexpr uint64_t kLongestRest = 20'000 * kMillisecond;
   const uint64_t now = os::now();
   // Every member comes by, and one look for all of them is enough.
-  if (backing_.reserved() <= in_pages(header().size) || now < header().last_tended + (kMoment / 2))
-    return;
+  if (now < header().last_tended + (kMoment / 2) || backing_.reserved() <= floor()) return;
   header().last_tended = now;
-  const uint64_t idle_time = headroom_.is_short() ? kMoment : header().idle_time;
+  const bool is_short = headroom_.is_short();
+  if (!is_short && now < header().rests_until) return;
+  const bool is_orphan =
+      segment_.layout().purpose == Purpose::kBatches && !process_lives(header().creator);
   const GrowthLock lock(*this, os::kLockWait);
-  shrink(in_pages(header().size), false, less(now, idle_time));
+  const uint64_t before = backing_.reserved();
+  const uint64_t began = os::now();
+  shrink(floor(), false, less(now, is_short || is_orphan ? kMoment : header().idle_time));
+  // A look takes long where there are many gaps, so those that find nothing get 0.5% of the time.
+  if (backing_.reserved() == before)
+    header().rests_until = now + std::min(200 * (os::now() - began), kLongestRest);
 }
 
 Stats Pool::stats() {
@@ -219,7 +232,7 @@ Stats Pool::stats() {
 uint64_t Pool::received_bytes() {
   reap();
   const LockGuard lock(*this);
-  return ledger_.received_bytes();
+  return ledger_.received_bytes(slot());
 }
 
 void Pool::check_invariants() {

@@ -27,12 +27,6 @@ struct Sizes {
   bool is_default = false;  // then `size` shrinks to fit the ulimits and the headroom
 };
 
-struct PoolOptions {
-  Purpose purpose = Purpose::kBatches;
-  std::optional<std::string> directory = std::nullopt;
-  double idle_seconds = 30;
-};
-
 struct Stats {
   uint64_t reserved_bytes, used_bytes, peak_used_bytes, live_blocks, allocations;
 };
@@ -81,6 +75,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Defined in messages.cpp.
   Block open_channel();
   Owner owner_of(const Block& channel);
+  // Whether a message for this channel has a reader: somebody holds it, and has a slot to do so.
+  bool has_reader(const Owner& channel);
   // The message holds its blocks until it is received, or until `owner` is gone. That is this
   // process unless it is given.
   Handle send(std::span<const Block* const> blocks, std::optional<Owner> owner = {});
@@ -114,6 +110,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void count_allocation();
   void grow(Range range);
   void back(Range range, bool with_own_gaps);
+  [[nodiscard]] uint64_t floor() const;
   void shrink(uint64_t target, bool all_or_nothing, uint64_t idle_since = UINT64_MAX);
 
   void reap_here();

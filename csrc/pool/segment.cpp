@@ -1,6 +1,7 @@
 #include "pool/segment.h"
 
 #include <algorithm>
+#include <memory>
 #include <new>
 #include <tuple>
 
@@ -22,7 +23,8 @@ os::File new_file(Purpose purpose, const std::optional<std::string>& directory) 
 
 }  // namespace
 
-Layout Layout::plan(const Headroom& headroom, Purpose purpose, uint64_t wanted) {
+Layout Layout::plan(const Headroom& headroom, const PoolOptions& options, uint64_t wanted) {
+  const Purpose purpose = options.purpose;
   // Twice the machine's memory leaves room for gaps. Under `ulimit -v` the model needs address
   // space too, so take a part of what is left: up to half, if the user asked for that much.
   const uint64_t ample = std::max(2 * headroom.host().limit, uint64_t{16} << 30);
@@ -46,6 +48,9 @@ Layout Layout::plan(const Headroom& headroom, Purpose purpose, uint64_t wanted) 
   layout.payload_at = round_up(layout.extents_at + extent_bytes(layout.max_chunks) + page, kSlab);
   if (total <= layout.payload_at) layout.throw_too_small();
   layout.payload_size = total - layout.payload_at;
+  // Under `ulimit -v`, there may be no addresses left for a later window.
+  layout.first_window =
+      std::min(layout.payload_size, left == os::kUnlimited ? options.first_window : left);
   return layout;
 }
 
@@ -66,11 +71,10 @@ void Layout::throw_too_small() const {
   throw Shortage("address_space", payload_size);
 }
 
-Segment::Segment(const Headroom& headroom, Purpose purpose,
-                 const std::optional<std::string>& directory, uint64_t wanted)
-    : file_(new_file(purpose, directory)),
-      layout_(Layout::plan(headroom, purpose, wanted)),
-      mapping_(file_, layout_.payload_at + layout_.payload_size, kSlab) {
+Segment::Segment(const Headroom& headroom, const PoolOptions& options, uint64_t wanted)
+    : file_(new_file(options.purpose, options.directory)),
+      layout_(Layout::plan(headroom, options, wanted)),
+      mapping_(file_, layout_.payload_at + layout_.first_window, kSlab) {
   headroom.reserve(file_, 0, sizeof(Header), sizeof(Header));
   mapping_.expose(0, sizeof(Header));
   Header& header = *new (mapping_.at(0)) Header{};
@@ -88,8 +92,33 @@ Segment::Segment(const Headroom& headroom, Purpose purpose,
 Segment::Segment(os::File file)
     : file_(std::move(file)),
       layout_(Layout::read(file_)),
-      mapping_(file_, layout_.payload_at + layout_.payload_size, kSlab) {
+      mapping_(file_, layout_.payload_at + layout_.first_window, kSlab) {
   mapping_.expose(0, sizeof(Header));
+}
+
+Segment::~Segment() {
+  for (const auto& later : later_windows_) delete later.load();
+}
+
+const os::Mapping& Segment::window(Range range) const {
+  const os::Mapping* found = &mapping_;
+  for (uint64_t size = layout_.first_window, next = 0; size < range.end(); size *= 4)
+    found = later_windows_[next++];
+  return *found;
+}
+
+// Threads may race here, and no lock is taken, since a fork may come at any time.
+void Segment::expose_payload(uint64_t size) const {
+  mapping_.expose(layout_.payload_at, std::min(size, layout_.first_window));
+  for (uint64_t seen = layout_.first_window, next = 0; seen < size; seen *= 4) {
+    const uint64_t wider = std::min(4 * seen, layout_.payload_size);
+    auto& later = later_windows_.at(next++);
+    if (const os::Mapping* none = later; none == nullptr) {
+      auto made = std::make_unique<os::Mapping>(file_, layout_.payload_at + wider, kSlab);
+      if (later.compare_exchange_strong(none, made.get())) std::ignore = made.release();
+    }
+    later.load()->expose(layout_.payload_at, std::min(size, wider));
+  }
 }
 
 Ledger Segment::ledger() const {
@@ -101,7 +130,7 @@ std::span<Slab> Segment::slabs() const {
   const uint64_t count = header().slabs;
   if (uint64_t exposed = exposed_slabs_; count > exposed) {
     mapping_.expose(layout_.slabs_at, count * sizeof(Slab));
-    mapping_.expose(layout_.payload_at, count * kSlab);
+    expose_payload(count * kSlab);
     while (exposed < count && !exposed_slabs_.compare_exchange_weak(exposed, count)) {
     }
   }

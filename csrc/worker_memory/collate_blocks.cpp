@@ -1,6 +1,7 @@
 #include "worker_memory/collate_blocks.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -17,69 +18,93 @@ thread_local bool collating = false;
 struct Loans final : worker_memory::Lender {
   void* lend(size_t size) noexcept override try {
     if (!collating) return nullptr;
-    std::optional<Block> block = pool->allocate_ahead(size, std::max(spare, 2 * size));
+    const std::optional<Block> block = pool->allocate_ahead(size, std::max(spare, 2 * size));
     if (!block) return nullptr;
     block->make_private();
-    void* data = block->bytes().data();
-    const std::scoped_lock lock(mutex);
-    blocks.emplace(data, std::move(*block));
-    lent_bytes += size;
-    return data;
+    add({.block = *block, .is_private = true});
+    return block->bytes().data();
   } catch (const std::exception&) {
     return nullptr;  // the send meets the same trouble, and can report it
   }
 
   size_t size_of(const void* data) noexcept override {
     const std::scoped_lock lock(mutex);
-    const auto found = blocks.find(data);
-    return found == blocks.end() ? 0 : found->second.bytes().size();
+    const auto found = open.find(data);
+    return found == open.end() ? 0 : found->second.block.bytes().size();
   }
 
-  bool take_back(void* data) noexcept override {
-    std::unique_lock lock(mutex);
-    const auto node = blocks.extract(data);
-    if (node) lent_bytes -= node.mapped().bytes().size();
-    lock.unlock();
-    return !node.empty();
+  bool take_back(void* data) noexcept override { return collate_blocks::take_back(data); }
+
+  void add(Loan loan) {
+    const auto bytes = loan.block.bytes();
+    const std::scoped_lock lock(mutex);
+    private_bytes += loan.is_private ? bytes.size() : 0;
+    open.emplace(bytes.data(), std::move(loan));
   }
 
   std::mutex mutex;
-  std::map<const void*, Block> blocks;
-  uint64_t lent_bytes = 0;
+  std::map<const void*, Loan> open;
+  uint64_t private_bytes = 0;
   // Used by the collating thread alone.
   std::shared_ptr<Pool> pool;
   uint64_t spare = 0;
 };
 
-Loans* loans = nullptr;
+// Null in a process that was never lent anything. Never destroyed: blocks are freed during exit.
+std::atomic<Loans*> the_loans;
 
-void open_loans() {
-  loans = new Loans;
-  os::on_fork([] { loans->mutex.lock(); }, [] { loans->mutex.unlock(); },
-              [] {
-                loans->mutex.unlock();
-                collating = false;
-              });
-  worker_memory::set_lender(loans);
+// Calls must not overlap.
+Loans& loans() {
+  if (the_loans == nullptr) {
+    the_loans = new Loans;
+    os::on_fork([] { the_loans.load()->mutex.lock(); }, [] { the_loans.load()->mutex.unlock(); },
+                [] {
+                  the_loans.load()->mutex.unlock();
+                  collating = false;
+                });
+    worker_memory::set_lender(the_loans);
+  }
+  return *the_loans;
 }
 
 }  // namespace
 
+bool Loan::redeem() const {
+  return !find(block.bytes().data()) && (!is_private || block.make_shared());
+}
+
 void begin(std::shared_ptr<Pool> pool, uint64_t spare) {
-  if (loans == nullptr) open_loans();
-  loans->pool = std::move(pool);
-  loans->spare = spare;
-  const std::scoped_lock lock(loans->mutex);
-  collating = loans->lent_bytes <= kMostKept;
+  Loans& all = loans();
+  all.pool = std::move(pool);
+  all.spare = spare;
+  const std::scoped_lock lock(all.mutex);
+  collating = all.private_bytes <= kMostKept;
 }
 
 void end() { collating = false; }
 
-std::optional<Block> find(const void* data) {
-  if (loans == nullptr) return {};
-  const std::scoped_lock lock(loans->mutex);
-  const auto found = loans->blocks.find(data);
-  if (found == loans->blocks.end()) return {};
+std::optional<Block> lend(Pool& pool, uint64_t size, uint64_t spare, Runner slow) {
+  std::optional<Block> block = pool.allocate_ahead(size, spare, slow);
+  if (block) loans().add({.block = *block, .is_private = false});
+  return block;
+}
+
+bool take_back(const void* data) {
+  Loans* all = the_loans;
+  if (all == nullptr) return false;
+  std::unique_lock lock(all->mutex);
+  const auto node = all->open.extract(data);
+  if (node && node.mapped().is_private) all->private_bytes -= node.mapped().block.bytes().size();
+  lock.unlock();
+  return !node.empty();
+}
+
+std::optional<Loan> find(const void* data) {
+  Loans* all = the_loans;
+  if (all == nullptr) return {};
+  const std::scoped_lock lock(all->mutex);
+  const auto found = all->open.find(data);
+  if (found == all->open.end()) return {};
   return found->second;
 }
 

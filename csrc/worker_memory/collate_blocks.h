@@ -1,5 +1,6 @@
-// While a worker's collate_fn runs, its large allocations are blocks of the batch pool, so that
-// its output needs no copy. They act as private memory until they are sent.
+// Blocks of the batch pool that a worker is lent, so that what it builds in them needs no copy.
+// While its collate_fn runs, its large allocations are such loans. A loan may be sent as it is only
+// once it has ended, since nothing in the worker can then refer to it.
 // Locking: a mutex of its own, taken before holds_mutex() and held across a fork.
 #pragma once
 
@@ -11,10 +12,22 @@
 
 namespace shmpool::collate_blocks {
 
-// Lends to the calling thread from now on, for as long as `spare` bytes of the pool stay free.
+struct Loan {
+  Block block;
+  bool is_private;  // it stands for the allocator's memory, so no write to it crosses a fork
+
+  // Whether the block can be sent uncopied. After a true answer it is no longer private.
+  [[nodiscard]] bool redeem() const;
+};
+
+// Lends to the calling thread's allocators from now on, while `spare` bytes of the pool stay free.
 void begin(std::shared_ptr<Pool> pool, uint64_t spare);
 void end();
-// The block that was lent at this address, unless it has been freed.
-std::optional<Block> find(const void* data);
+// For a caller that asks for shared memory. Nothing, unless `spare` bytes of the pool stay free.
+std::optional<Block> lend(Pool& pool, uint64_t size, uint64_t spare, Runner slow);
+// Ends the loan at this address, if there is one.
+bool take_back(const void* data);
+// The loan at this address, unless it has ended.
+std::optional<Loan> find(const void* data);
 
 }  // namespace shmpool::collate_blocks

@@ -3,24 +3,36 @@
 Opt in with ``SHMPOOL=1``, ``torch.multiprocessing.set_sharing_strategy("shmpool")`` or `enable`.
 """
 
+import importlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from . import _config, _storage, _strategy
+from . import _config, _strategy
 from ._errors import OutOfSharedMemoryError
 from ._pool import Stats, stats, trim
-from ._runtime import runtime as _process
-from ._shared_list.sequence import SharedList
+
+if TYPE_CHECKING:
+    from ._diagnostics.epochs import EpochReport, epoch_report
+    from ._shared_list.sequence import SharedList
+    from ._torch.storage import empty
+
+# These need torch, which a child that only passes arrays should not have to import.
+_WITH_TORCH = {
+    "SharedList": "._shared_list.sequence",
+    "empty": "._torch.storage",
+    "EpochReport": "._diagnostics.epochs",
+    "epoch_report": "._diagnostics.epochs",
+}
 
 __all__ = [
+    "EpochReport",
     "OutOfSharedMemoryError",
     "SharedList",
     "Stats",
     "disable",
     "empty",
     "enable",
+    "epoch_report",
     "stats",
     "trim",
 ]
@@ -58,21 +70,16 @@ def disable() -> None:
     _strategy.disable()
 
 
-def empty(*size: Any, **options: Any) -> torch.Tensor:
-    """``torch.empty``, but in a loader's worker a CPU tensor is in the pool.
+def __getattr__(name: str) -> Any:
+    if name not in _WITH_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("torch")  # first, since its entry point imports parts of the package
+    found = globals()[name] = getattr(importlib.import_module(_WITH_TORCH[name], __name__), name)
+    return found
 
-    It then reaches the trainer uncopied, so the worker must not write to it after returning it.
-    """
-    if _process.worker is None or options.get("out") is not None or options.get("pin_memory"):
-        return torch.empty(*size, **options)
-    probe = torch.empty(0, device=options.get("device"), layout=options.get("layout"))
-    if not probe.is_cpu or probe.layout is not torch.strided:
-        return torch.empty(*size, **options)
-    options["device"] = "meta"
-    like = torch.empty(*size, **options)
-    storage = _storage.for_a_batch(like.nbytes).untyped_storage()
-    tensor = _storage.view_of(storage, like.dtype, 0, like.shape, like.stride())
-    return tensor.requires_grad_(like.requires_grad)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 _strategy.register()

@@ -9,13 +9,6 @@ import importlib
 import inspect
 from typing import Any
 
-import torch
-
-# Before torch 2.12, a storage cannot be given other memory while its tensors stay as they are.
-MOVES_IN_PLACE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-# A tensor can still be given another storage, where torch can tell that it is the only user.
-MOVES_ONLY_IF_UNSEEN = not MOVES_IN_PLACE and hasattr(torch._C, "_storage_Use_Count")
-
 
 def find(name: str) -> Any:
     module, _, path = name.partition(":")
@@ -31,12 +24,9 @@ def exists(name: str) -> bool:
     return not member or member in _names_in(found)
 
 
-def misfit(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"shmpool cannot work with torch {torch.__version__}: it needs"
-        f" {name.replace(':', '.').replace('#', '.')}, which is missing. Upgrade torch-shmpool, or"
-        " use releases of torch and Python that it is tested with."
-    )
+def private_names_in(name: str) -> set[str]:
+    """The private attributes that a function uses."""
+    return {each for each in _names_in(find(name)) if each.startswith("_")}
 
 
 def _names_in(owner: Any) -> set[str]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 from . import _core
 
@@ -19,6 +20,7 @@ _DOUBTS = {
     "page_cache": "page cache, which this kernel does not report apart from other memory",
     "zfs_cache": "ZFS's cache, which the kernel counts as used",
 }
+SHARE = "reserve {} for a shared tensor"
 PREFETCH_LESS = "Lower num_workers or prefetch_factor, so that fewer batches are in flight."
 
 
@@ -107,26 +109,40 @@ def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
     )
 
 
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Such an exception is the program's own, and says nothing about the code that it stopped.
+def recurs(error: Exception, action: Callable[[], object]) -> bool:
+    """Whether `error`, which `action` has just raised, is its own and not a signal handler's.
 
-    A handler is the one kind of function that is passed the frame from which it is called.
+    Handlers run only on the main thread, so the action is tried again on another.
     """
-    step = error.__traceback__
-    while step is not None and step.tb_next is not None:
-        values = list(step.tb_next.tb_frame.f_locals.values())
-        values += [part for value in values if type(value) is tuple for part in value[-1:]]
-        if any(value is step.tb_frame for value in values):
-            return True
-        step = step.tb_next
-    return False
+    if threading.current_thread() is not threading.main_thread():
+        return True
+    kinds = []
+
+    def retry() -> None:
+        try:
+            action()
+        except Exception as again:
+            kinds.append(type(again))
+
+    thread = threading.Thread(target=retry, name="shmpool", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is exiting, or there are too many threads
+        return True
+    thread.join()
+    return type(error) in kinds
+
+
+def raise_if_alarm(error: Exception) -> None:
+    """An alarm's handler often raises TimeoutError. That is an OSError, but it has no errno."""
+    if isinstance(error, OSError) and error.errno is None:
+        raise error
 
 
 @contextlib.contextmanager
 def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """Like contextlib.suppress, but an alarm's TimeoutError, which is an OSError, gets through."""
+    """Like contextlib.suppress, but an alarm gets through."""
     try:
         yield
     except kinds as error:
-        if is_from_signal_handler(error):
-            raise
+        raise_if_alarm(error)

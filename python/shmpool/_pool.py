@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from . import _storage
+from . import _core
 from ._runtime import runtime
 
 
@@ -27,7 +27,7 @@ class Stats:
 def stats() -> Stats:
     """Return the figures of the pools, which are all zero before there is one."""
     runtime.forget_closed_pools()
-    _storage.release_left_behind()
+    runtime.release_what_is_over()
     batches = runtime.batch_pool and runtime.batch_pool.stats()
     shared = runtime.sharing_pool and runtime.sharing_pool.stats()
     figures = {}
@@ -40,6 +40,6 @@ def stats() -> Stats:
 def trim() -> None:
     """Give free memory above ``size`` back to the system now."""
     runtime.forget_closed_pools()
-    _storage.release_left_behind()
-    for pool in filter(None, (runtime.batch_pool, runtime.sharing_pool)):
+    runtime.release_what_is_over()
+    for pool in filter(_core.Pool.is_open, _core.Pool.all()):
         pool.trim()

@@ -1,21 +1,19 @@
 """What happens as a process starts: it learns the strategy, and gets the pools that it needs."""
 
 import contextlib
+import importlib
 import os
+import re
 from collections.abc import Callable
-from multiprocessing import forkserver
+from multiprocessing import context, forkserver
 from typing import Any
 
-import torch
-
-import _shmpool_boot
-
 from . import _core, _errors
-from ._loader import iterators, worker
+from ._descriptor import Descriptor
 from ._queues import tasks
-from ._runtime import runtime
+from ._runtime import Choice, runtime
 from ._transport.attachments import Launch
-from ._transport.sharing import Destination, toward
+from ._transport.destinations import Ticket
 
 _LONGEST_SOCKET_PATH = 107
 
@@ -25,51 +23,84 @@ class _OpenDirectories(dict[str, int]):
         return self.setdefault(directory, os.open(directory, os.O_PATH))
 
 
+class _Inheritance:
+    """The parent's choice and its sharing pool, for the spawned child that unpickles them."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        launch, choice, pool = self._launch, runtime.choice, runtime.sharing_pool
+        launch.popen = context.get_spawning_popen()
+        settings = None
+        with _errors.ignoring(ValueError):  # the child's first loader will report it
+            settings = runtime.settings()
+        address = None
+        if choice.on and pool is not None:
+            with _errors.ignoring(_core.Shortage, OSError):  # it can make a pool of its own
+                launch.owner_in(pool)
+                address = pool.address()
+        return _inherit, (vars(choice) | {"settings": settings}, launch.tickets([]), address)
+
+
+def _inherit(choice: dict[str, Any], tickets: list[Ticket], address: bytes | None) -> None:
+    runtime.choice = Choice(**choice)
+    runtime.on_change()
+    for ticket in tickets:
+        runtime.inherited_slots.append(Descriptor(ticket.slot.detach()))
+        file = Descriptor(ticket.pool.detach())
+        with _errors.ignoring(_core.Shortage, _core.ForeignFile, OSError):
+            runtime.sharing_pool = _core.Pool.attach(runtime.headroom(), file.fd)
+    if address is not None and not tickets:  # its ticket came with an earlier part of the process
+        with _errors.ignoring(_core.Shortage, _core.ForeignFile, _core.StaleHandle, OSError):
+            runtime.sharing_pool = _core.Pool.fetch(runtime.headroom(), address)
+
+
 def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
     def start(process: Any) -> None:
-        link, worker_id = iterators.take_over(process) or (None, 0)
+        if runtime.choice.strategy is None:
+            stock(process)
+            return
         if runtime.choice.on:
-            tasks.take_over(process)
-            runtime.open_sharing_pool()  # before the child exists, so that the family has one
-        launch = Launch()
-        # With the process, because a forkserver misses later changes to the environment.
-        process._config["shmpool"] = _shmpool_boot.ChildSettings(
-            _plain_choice(), launch.admit_to_sharing_pool
-        )
-        process._config.pop("shmpool_worker", None)  # inherited, if this process is a worker
-        if link is not None:  # after the settings, since they are unpickled in this order
-            process._config["shmpool_worker"] = worker.EarlyStart(link.route, worker_id)
-        watch = link and link.watching_start(worker_id, lambda: getattr(launch.popen, "pid", None))
-        try:
-            with watch or contextlib.nullcontext():
-                toward(stock, process, launch=launch)
-        except BrokenPipeError:
-            if launch.popen is None:
-                raise
-            pid, code = _wait_for_failed_start(launch.popen)
-            if link is not None:
-                raise link.death(worker_id, pid, code) from None
-            raise RuntimeError(
-                f"shmpool: process {pid} ended with exit code {code} while it was reading its"
-                " arguments. It may have said why on stderr, above."
-            ) from None
-        finally:
-            launch.close()
-            process._config.pop("shmpool_worker", None)
+            tasks.mark_channels(process)
+            runtime.open_sharing_pool()  # before the child exists, so that they have the same one
+        with Launch() as launch:
+            # With the process, because a forkserver misses later changes to the environment.
+            process._config["shmpool"] = _Inheritance(launch)
+            try:
+                with _for_loaders(process):
+                    stock(process)
+            except BrokenPipeError:
+                if launch.popen is None:
+                    raise
+                pid, code = _wait_for_failed_start(launch.popen)
+                raise RuntimeError(
+                    f"shmpool: process {pid} ended with exit code {code} while it was reading its"
+                    " arguments. It may have said why on stderr, above."
+                ) from None
+            finally:
+                del process._config["shmpool"]
         if runtime.choice.on:
             _core.start_housekeeping()  # what the child reserves may outlast it
 
     return start
 
 
+def _for_loaders(process: Any) -> Any:
+    if not runtime.patched_groups.get("loader"):
+        return contextlib.nullcontext()
+    return importlib.import_module("._loader.iterators", __package__).starting(process)
+
+
 def closing_childs_end(stock: Callable[..., Any]) -> Callable[..., Any]:
     def spawnv_passfds(path: Any, args: Any, passfds: list[int]) -> Any:
         """Python keeps the pipe's reading end while it writes, so a dead child blocks it."""
         pid = stock(path, args, passfds)
-        launch = runtime.part(Destination).launch
-        if runtime.choice.on and launch and passfds is getattr(launch.popen, "_fds", None):
+        command = " ".join(map(os.fsdecode, args))
+        found = re.search(r"pipe_handle=(\d+)", command)
+        if runtime.choice.on and found and "--multiprocessing-fork" in command:
             with open(os.devnull) as nothing:  # the number stays taken, since Python closes it
-                os.dup2(nothing.fileno(), passfds[-2], inheritable=False)
+                os.dup2(nothing.fileno(), int(found[1]), inheritable=False)
         return pid
 
     return spawnv_passfds
@@ -85,15 +116,6 @@ def short_address(stock: Callable[..., Any]) -> Callable[..., Any]:
         return address
 
     return arbitrary_address
-
-
-def _plain_choice() -> dict[str, Any]:
-    """In values that a child can unpickle without importing torch."""
-    settings = None
-    with _errors.ignoring(ValueError):  # the child's first loader will report it
-        settings = runtime.settings()._asdict()
-    choice = vars(runtime.choice) | {"settings": settings}
-    return {"strategy": torch.multiprocessing._sharing_strategy, "choice": choice}
 
 
 def _wait_for_failed_start(popen: Any) -> tuple[int, int | None]:

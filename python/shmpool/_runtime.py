@@ -1,9 +1,12 @@
 """This process's state: its choice of strategy, its settings, its pools and its role."""
 
+import collections
+import contextlib
 import dataclasses
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from . import _config, _core, _directories, _errors, _log
@@ -11,6 +14,7 @@ from ._config import Settings
 
 T = TypeVar("T")
 
+STRATEGY = "shmpool"
 IDLE_SECONDS = 30.0  # after which a pool gives back unused memory above its size
 
 
@@ -20,33 +24,51 @@ class Choice:
 
     on: bool = False
     by_variable: bool = False  # then selecting another strategy leaves batches in the pool
+    with_queues: bool = False
+    strategy: str | None = None  # what torch is to report; None if the pool has never been on
     previous: str = "file_descriptor"
     settings: Settings | None = None  # None until the variables have been read
+
+    @property
+    def queues(self) -> bool:
+        """Whether the pool serves pipes and queues."""
+        return self.on and self.with_queues
+
+    @property
+    def moves_tensors(self) -> bool:
+        """Whether a private tensor moves into the pool when it is shared."""
+        return self.on and self.with_queues and self.strategy == STRATEGY
 
 
 @dataclasses.dataclass
 class WorkerRole:
     pool: _core.Pool
-    largest_batch: int = 0
+    # Only the last few, so that one outsize batch does not end prefetching for good.
+    sizes: collections.deque[int] = dataclasses.field(
+        default_factory=lambda: collections.deque([0], maxlen=8)
+    )
 
     def spare(self, size: int = 0) -> int:
         """What a prefetched batch leaves free: room for the trainer's batch, and for its next."""
-        return min(2 * max(self.largest_batch, size), 1 << 62)
+        return min(2 * max(size, *self.sizes), 1 << 62)
 
 
 class Runtime:
     def __init__(self) -> None:
         self.choice = Choice()
         self.originals: dict[str, Any] = {}  # what each applied patch replaced
+        self.patched_groups: dict[str, bool] = {}  # and whether each has fitted
         self.patched_iterators: set[type] = set()
         self.batch_pool: _core.Pool | None = None
         self.batch_directory: str | None = None
         self.sharing_pool: _core.Pool | None = None
         self.in_worker = False  # or in a process forked from one
-        self.left_behind: dict[Any, _core.Block] = {}  # by the storage that has moved out of each
+        self.torch_fits: bool | None = None  # None until torch is imported
+        self.messages_sealed = 0  # each can be read only once
         self.inherited_slots: list[object] = []
-        # Set by the top layer. A process with shmpool off needs the patches once it holds blocks.
-        self.on_attach: Callable[[], None] = lambda: None
+        # Set by the top layer, and called when the choice has changed or a pool has been attached.
+        self.on_change: Callable[[], None] = lambda: None
+        self._held: dict[Callable[[], bool], _core.Block] = {}
         self._headrooms: dict[bool, _core.Headroom] = {}
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
@@ -54,7 +76,7 @@ class Runtime:
     def _begin_process(self) -> None:
         self.worker: WorkerRole | None = None
         self.warned: set[str] = set()
-        self._made_batch_pool = False
+        self._made_batch_pool = self.made_sharing_pool = False
         self._parts: dict[Callable[[], Any], Any] = {}
         self._lock = threading.RLock()
 
@@ -69,6 +91,11 @@ class Runtime:
             _config.switch("SHMPOOL")
         return self.choice.settings or _config.resolve()
 
+    def wants_log(self) -> bool:
+        with _errors.ignoring(ValueError):  # the first loader reports it
+            return self.settings().log
+        return False
+
     def headroom(self) -> _core.Headroom:
         settings = self.choice.settings
         check = not _config.is_switched_off("SHMPOOL_MEMORY_CHECK")
@@ -82,6 +109,22 @@ class Runtime:
         if topic not in self.warned and (settings is None or settings.diagnose):
             self.warned.add(topic)
             _log.logger.warning("shmpool: %s", words())
+
+    def moves_storages(self) -> bool:
+        """Whether a private storage can move into the pool while its tensors stay as they are."""
+        return self.choice.moves_tensors and hasattr(
+            sys.modules["torch"].UntypedStorage, "_swap_data_ptr_"
+        )
+
+    def hold_until(self, is_over: Callable[[], bool], block: _core.Block) -> None:
+        """For a block that something can still read, which gives no sign when it goes."""
+        self.release_what_is_over()
+        self._held[is_over] = block
+
+    def release_what_is_over(self) -> None:
+        for is_over in list(self._held):
+            if is_over():
+                self._held.pop(is_over, None)
 
     def forget_closed_pools(self) -> None:
         """A process that has closed all its descriptors starts afresh. Its tensors stay valid."""
@@ -132,6 +175,7 @@ class Runtime:
                 self.sharing_pool = self.sharing_pool or _core.Pool.create(
                     self.headroom(), _core.Sizes(0, None), False, None, IDLE_SECONDS
                 )
+                self.made_sharing_pool = True
         return self.sharing_pool
 
     def give_back_free_memory(self) -> None:
@@ -147,6 +191,13 @@ class Runtime:
         self.batch_pool, self.batch_directory, self._made_batch_pool = pool, directory, False
         self.worker, self.in_worker = WorkerRole(pool), True
         return self.worker
+
+    @contextlib.contextmanager
+    def wording_shortages(self) -> Iterator[None]:
+        try:
+            yield
+        except _core.Shortage as shortage:
+            raise self.no_room(shortage, _errors.SHARE, shortage.request) from None
 
     def no_room(
         self, shortage: _core.Shortage, action: str, size: int, directory: str | None = None

@@ -1,47 +1,52 @@
 """Turning the pool on and off, and what that means for torch's sharing strategy."""
 
-import inspect
+import importlib
 import multiprocessing
-import types
+import os
+import sys
+from collections.abc import Callable
 from typing import Any
-
-import torch.multiprocessing
 
 import _shmpool_boot
 
-from . import _config, _core, _errors, _log, _patches
-from ._queues import pipes, tasks
-from ._runtime import Choice, runtime
-from ._storage import STRATEGY
-from ._transport import attachments
+from . import _config, _log, _patches
+from ._runtime import STRATEGY, runtime
 
 
 def register() -> None:
-    """Teach torch the name, and follow the parent or the variable. Runs on import, once."""
-    arrivals = _shmpool_boot.arrivals
-    if arrivals.on_settings is _adopt:  # shmpool is being reloaded
+    """Follow the variable. Runs on import, once."""
+    if runtime.on_change is _follow_choice:  # shmpool is being reloaded
         return
+    runtime.on_change = _follow_choice
     runtime.choice.by_variable = _shmpool_boot.opted_in()
-    is_first_process = multiprocessing.parent_process() is None and not _is_starting_up()
-    try:
-        _patches.check()
-    except RuntimeError as error:
-        if runtime.choice.by_variable and is_first_process:
-            _log.logger.warning("SHMPOOL is set but has no effect. %s", error)
-        return
-    torch.multiprocessing._all_sharing_strategies.add(STRATEGY)
-    _intercept_selection()
-    arrivals.on_settings, arrivals.on_connection = _adopt, pipes.ends_of
-    arrivals.put_result = tasks.put_result
-    runtime.on_attach = _patches.apply
-    if arrivals.settings is not None:
-        _adopt(arrivals.settings)
-    elif runtime.choice.by_variable:
+    # Otherwise torch's entry point calls it, if the program ever imports torch.
+    if "torch" in sys.modules or os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        meet_torch()
+    if runtime.choice.by_variable and runtime.torch_fits is not False:
         _turn_on()
 
 
+def meet_torch() -> None:
+    """Teach torch the name, and bring it up to date with the choice."""
+    importlib.import_module("torch")
+    if runtime.torch_fits is not None:
+        return
+    misfit = _patches.misfit_of_torch()
+    runtime.torch_fits = misfit is None
+    if misfit is None:
+        _selection().intercept(_select)
+        if runtime.originals:
+            _follow_choice()
+        return
+    runtime.choice.on = False
+    if runtime.choice.by_variable and _is_first_process():
+        _log.logger.warning("SHMPOOL is set but has no effect. %s", misfit)
+
+
 def enable(settings: _config.Settings) -> None:
-    _patches.check()
+    meet_torch()
+    if not runtime.torch_fits:
+        raise RuntimeError(_patches.misfit_of_torch())
     # A dataset's module may call this in a worker, where the pool is the trainer's to size. And a
     # spawned child runs the script's top level again: as a rank, it can wait for its first loader.
     if not runtime.in_worker:
@@ -52,56 +57,55 @@ def enable(settings: _config.Settings) -> None:
 
 
 def disable() -> None:
-    if not runtime.choice.on:
+    choice = runtime.choice
+    if not choice.on:
         return
-    runtime.choice.on = False
-    if torch.multiprocessing._sharing_strategy == STRATEGY:
-        torch.multiprocessing._sharing_strategy = runtime.choice.previous
+    choice.on = False
+    if choice.strategy == STRATEGY:
+        choice.strategy = choice.previous
+    _follow_choice()
     runtime.give_back_free_memory()
 
 
-def _adopt(inherited: _shmpool_boot.ChildSettings) -> None:
-    _patches.apply()
-    choice = inherited.choice["choice"]
-    settings = choice["settings"] and _config.Settings(**choice["settings"])
-    runtime.choice = Choice(**choice | {"settings": settings})
-    torch.multiprocessing._sharing_strategy = inherited.choice["strategy"]
-    if (admission := inherited.admit()) in _shmpool_boot.arrivals.admissions:
-        with _errors.ignoring(_core.Shortage, _core.ForeignFile, OSError):
-            runtime.sharing_pool = attachments.enter(admission)
-
-
 def _turn_on() -> None:
-    _patches.apply()
-    if torch.multiprocessing._sharing_strategy != STRATEGY:
-        runtime.choice.previous = torch.multiprocessing._sharing_strategy
-    torch.multiprocessing._sharing_strategy = STRATEGY
-    runtime.choice.on = True
-
-
-def _intercept_selection() -> None:
-    """Change the function in place, since scripts import it by name before they import us."""
-    function = inspect.unwrap(torch.multiprocessing.set_sharing_strategy)
-    stock = getattr(function, "stock", None) or types.FunctionType(
-        function.__code__, function.__globals__
+    choice = runtime.choice
+    if runtime.torch_fits and _selection().current() != STRATEGY:
+        choice.previous = _selection().current()
+    choice.on, choice.strategy = True, STRATEGY
+    choice.with_queues = (
+        not _config.is_switched_off("SHMPOOL_QUEUES")
+        if choice.settings is None
+        else choice.settings.queues
     )
+    _follow_choice()
 
-    def select(name: str) -> None:
-        if name != STRATEGY:
-            stock(name)
-            if not runtime.choice.by_variable:
-                disable()
-        elif runtime.choice.on and runtime.batch_pool is not None:
-            _turn_on()
-        else:
-            enable(runtime.choice.settings or _config.resolve())
 
-    def set_sharing_strategy(new_strategy: str, *, _select: Any = None) -> None:
-        _select(new_strategy)
+def _follow_choice() -> None:
+    """A process that is off needs the patches too, once it holds blocks or has been on."""
+    _patches.apply(warn=_is_first_process())
+    if runtime.torch_fits and runtime.choice.strategy is not None:
+        _selection().record(runtime.choice.strategy)
 
-    function.stock = stock
-    function.__code__ = set_sharing_strategy.__code__
-    function.__kwdefaults__ = {"_select": select}
+
+def _select(name: str, stock: Callable[[str], None]) -> None:
+    choice = runtime.choice
+    if name != STRATEGY:
+        stock(name)
+        choice.strategy = choice.strategy and name
+        if not choice.by_variable:
+            disable()
+    elif choice.on and runtime.batch_pool is not None:
+        _turn_on()
+    else:
+        enable(choice.settings or _config.resolve())
+
+
+def _selection() -> Any:
+    return importlib.import_module("._torch.selection", __package__)
+
+
+def _is_first_process() -> bool:
+    return multiprocessing.parent_process() is None and not _is_starting_up()
 
 
 def _is_starting_up() -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shmpool
-from shmpool._compat import MOVES_ONLY_IF_UNSEEN
+from shmpool._torch import MOVES_ONLY_IF_UNSEEN
 from support import pattern
 
 pytestmark = [

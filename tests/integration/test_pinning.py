@@ -1,5 +1,6 @@
 """Torch's real pin-memory thread. With no GPU, a copy stands in for the pinning call."""
 
+import dataclasses
 import resource
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.utils.data._utils import pin_memory
 
 import shmpool
-from support import MIB, Numbered, Unloadable, check, check_epoch, items, loader, pattern
+from support import MIB, Numbered, Unloadable, check, check_epoch, churn, items, loader, pattern
 
 pytestmark = pytest.mark.usefixtures("pool", "pinning")
 
@@ -37,6 +38,25 @@ def test_persistent_pinned_loader_over_epochs_and_early_breaks():
         check_epoch(kept, 40)
     assert not kept[0][0].is_shared() and shmpool.stats().allocations >= 160
     del batches
+    assert shmpool.stats().used_bytes == 0
+
+
+@dataclasses.dataclass
+class Opaque:
+    tensor: torch.Tensor
+
+
+def test_parts_that_pinning_leaves_in_the_pool_survive_its_reuse():
+    def make(index):
+        parts = [pattern(index + part, MIB) for part in range(3)]
+        return {"pinned": parts[0], "array": parts[1].numpy(), "object": Opaque(parts[2])}
+
+    kept = list(items(make, 24, pin_memory=True, num_workers=2))
+    churn(MIB)
+    for index, batch in enumerate(kept):
+        parts = batch["pinned"], torch.from_numpy(batch["array"]), batch["object"].tensor
+        assert all(torch.equal(part, pattern(index + n, MIB)) for n, part in enumerate(parts))
+    del kept, batch, parts
     assert shmpool.stats().used_bytes == 0
 
 

@@ -570,12 +570,16 @@ def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):
                 raise KeyboardInterrupt
         return interrupt if frame.f_code.co_filename.endswith("queues.py") else None
 
-    queue = FORK.Queue()
-    for count in range(1, 40):
+    queue = FORK.JoinableQueue(1)
+    for count in range(1, 60):
         lines = count
         sys.settrace(interrupt)
         with contextlib.suppress(KeyboardInterrupt):
             queue.put(0)
         sys.settrace(None)
         assert not queue._notempty._lock.locked() and queue._wlock._semlock._get_value() == 1
+        assert queue.qsize() == queue._unfinished_tasks.get_value() == (not queue.empty())
+        if not queue.empty():
+            assert receive(queue) == 0
+            queue.task_done()
     assert lines > 0  # the last put ran to its end

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 import torch
-from forked import FORK, Warnings, fork, in_fork, shared_bytes
+from forked import FORK, Warnings, fork, in_fork, shared_bytes, succeeded
 from torch.multiprocessing import set_sharing_strategy
 
 import shmpool
@@ -84,6 +84,7 @@ def test_fork_ends_or_can_be_interrupted_while_a_user_of_the_pool_is_stopped():
         batches = iter(items(make, 2))
         kept, worker = [next(batches)], psutil.Process(batches._workers[0].pid)
         signal.signal(signal.SIGALRM, ring)
+        earlier = set(psutil.Process().children())
         for _ in range(12):
             time.sleep(0.01)
             worker.suspend()
@@ -97,9 +98,11 @@ def test_fork_ends_or_can_be_interrupted_while_a_user_of_the_pool_is_stopped():
         assert torch.equal(next(batches), pattern(1))
         kept.clear()
         churn()
+        children = set(psutil.Process().children()) - earlier
         reused.set()
+        assert children and all(succeeded(child.pid) for child in children)
 
-    assert "a child's batch was reused" not in in_fork(job, seconds=20)
+    in_fork(job, seconds=40)
 
 
 class SignalOnArrival:

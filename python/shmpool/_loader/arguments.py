@@ -25,12 +25,12 @@ class Common:
     def snapshot_for(self, child: Any, values: dict[str, Any]) -> snapshot.Snapshot | None:
         if self._kept and list(map(id, self._kept[0])) == list(map(id, values.values())):
             return self._kept[1]
-        passed, messages = len(child._fds), getattr(runtime, "messages_sealed", 0)
+        passed, messages = len(child._fds), runtime.messages_sealed
         taken = snapshot.take(values)
         if taken is None:
             del child._fds[passed:]
         # A reducer that has asked for a descriptor or made a message has served this child alone.
-        elif (len(child._fds), getattr(runtime, "messages_sealed", 0)) == (passed, messages):
+        elif (len(child._fds), runtime.messages_sealed) == (passed, messages):
             self._kept = list(values.values()), taken
         return taken
 

@@ -6,6 +6,7 @@ import pickle
 import queue
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -34,7 +35,7 @@ class Inbox:
     def resume(self, worker_ids: Iterable[int]) -> None:
         """Another epoch begins, and these workers have yet to hear of it."""
         self.yet_to_resume.update(worker_ids)
-        self._room.sizes.clear()
+        self._room.delivered.clear()
 
     def put(self, item: object) -> None:
         """The trainer's own message, which wakes the pin-memory thread."""
@@ -98,35 +99,38 @@ class Inbox:
         failure = item = None
         try:
             if isinstance(record, records.Sent):
-                item = self._open(worker_id, record)
+                item = self._open(record)
             else:
                 failure = pickle.loads(record.wrapper)
-                if record.refused_bytes:
-                    failure.exc_msg += self._room.account_for(record.refused_bytes)
         except Exception as error:
-            if _errors.is_from_signal_handler(error):
+            is_sent = isinstance(record, records.Sent)
+            again = partial(self._open, record) if is_sent else partial(pickle.loads, record[1])
+            if not _errors.recurs(error, again):
                 raise
             where = f"while receiving a batch from DataLoader worker process {worker_id}"
             failure = ExceptionWrapper(where=where)
+        if isinstance(record, records.Failed) and record.refused_bytes and failure is not None:
+            failure.exc_msg += self._room.account_for(record.refused_bytes)
         self._room.note_arrival(worker_id, fitted=failure is None)
         if record.index is None:
             self.yet_to_resume.discard(worker_id)
         self._reader.pop()
-        self._delivery = None
+        delivery, self._delivery = self._delivery, None
         self._route.unread.release()
+        if delivery is not None and isinstance(record, records.Sent):
+            delivery.unpacker.let_go()
+            if record.index is not None and not self.yet_to_resume:
+                self._room.note_delivery(record.index, delivery.unpacker)
+                if self.on_cost is not None:
+                    self.on_cost(worker_id, Cost(*record.cost))
         if failure is None:
             return item
         if record.index is None:
             failure.reraise()
         return record.index, (failure, worker_id, None) if self._route.with_state else failure
 
-    def _open(self, worker_id: int, record: records.Sent) -> Any:
+    def _open(self, record: records.Sent) -> Any:
         message = codec.Message(*record.message)
-        if self._delivery is None or not self._delivery.is_of(message):
+        if self._delivery is None or self._delivery.message[:2] != message[:2]:
             self._delivery = codec.Delivery(message)
-        item = self._delivery.open()
-        if record.index is not None and not self.yet_to_resume:
-            self._room.sizes.append((record.index, self._delivery.nbytes))
-            if self.on_cost is not None:
-                self.on_cost(worker_id, Cost(*record.cost))
-        return item
+        return self._delivery.open()

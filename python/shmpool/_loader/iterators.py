@@ -87,9 +87,11 @@ def hiding_workers(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def closing_link(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def _shutdown_workers(self: Any) -> None:
-        link = Link.of(self)
-        if link is None or sys.is_finalizing():
+        link = None if is_finalizing() else Link.of(self)
+        if link is None:
             stock(self)
             return
         try:

@@ -1,6 +1,5 @@
 """Everything that shmpool keeps for one running loader, and the wait for its next result."""
 
-import contextlib
 import math
 import os
 import queue
@@ -94,7 +93,7 @@ class Link:
         if self._channel is not None and self._pid == os.getpid():
             self._channel = None
             for pool in filter(None, (self.route.pool, runtime.sharing_pool)):
-                with _errors.ignoring(RuntimeError, OSError):
+                with _errors.ignoring(OSError):
                     pool.discard_messages(self.route.channel)
 
     def wait(self, iterator: Any, timeout: float) -> tuple[bool, Any]:
@@ -133,9 +132,6 @@ class Link:
                 self._warn_if_stalled(now, debts)
                 if now >= deadline:
                     return False, None
-
-    def watching_start(self, *_: object) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def death(
         self, worker_id: int, pid: int | None, code: int | None, owed: int | None = None

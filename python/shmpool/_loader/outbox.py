@@ -3,10 +3,11 @@
 It pickles and sends on the worker's own thread. Stock torch does so on a daemon thread, where an
 error never reaches the trainer, and which aborts the worker if it is inside torch at exit.
 
-A batch is pickled in put(), but sent in flush(), once the worker's loop has dropped it. A block
-that is free of references by then is the batch's alone, and needs no copy.
+A batch is pickled and copied in put(), but sent in flush(), once the worker's loop has dropped it.
+A block that was lent to the collate, and is free of references by then, needs no copy.
 """
 
+import functools
 import gc
 import itertools
 import pickle
@@ -20,7 +21,8 @@ from .. import _core
 from .._diagnostics.activity import Activity
 from .._diagnostics.clock import Clock
 from .._runtime import WorkerRole, runtime
-from .._transport import batches, codec
+from .._transport import codec
+from .._transport.batches import Trainer
 from . import records
 from .records import Answer
 from .route import Route
@@ -63,32 +65,32 @@ class Outbox:
         try:
             if index is not None:  # the rest say that an epoch starts, and are sent once it has
                 self.clock.switch(Activity.SENDING)
-            packer = batches.pack(item)
+            packer = codec.encode(item, self._trainer)
             self.clock.look_into(batch, packer.pickled_bytes)
-            self._packed = _Packed(index, packer)
+            packer.plan()
+            if index is not None:
+                self.role.sizes.append(packer.size())
         except Exception:
             self._fail(index, self._wrapper())
+            return
+        if self._fill_or_fail(packer, index):
+            self._packed = _Packed(index, packer)
 
     def flush(self) -> None:
         packed, self._packed = self._packed, None
         if packed is None:
             return
-        packer, size = packed.packer, 0
-        try:
-            try:
-                is_filled = self._fill(packer, packed.index)
-            except _core.Shortage as shortage:
-                size, directory = packer.size(), self._route.settings.directory
-                action = "allocate {} for a batch"
-                raise runtime.no_room(shortage, action, shortage.request, directory) from None
-            if not is_filled:
-                return
-            message = codec.seal(packer, self._route.channel)
-        except Exception:
-            self._fail(packed.index, self._wrapper(), size)
+        index, packer = packed
+        if packer.redeem_loans() and not self._fill_or_fail(packer, index):
             return
-        cost = self.clock.cost(packer.uncopied_bytes, packer.copied_bytes, packer.pickled_bytes)
-        self._send(records.Sent(packed.index, tuple(message), cost))
+        try:
+            message = codec.seal(packer)
+        except Exception:
+            self._fail(index, self._wrapper())
+            return
+        uncopied = packer.uncopied_bytes + packer.shared_bytes
+        cost = self.clock.cost(uncopied, packer.copied_bytes, packer.pickled_bytes)
+        self._send(records.Sent(index, tuple(message), cost))
 
     def remark(self, text: str) -> None:
         self._write(records.Remark(text))
@@ -98,12 +100,28 @@ class Outbox:
 
     cancel_join_thread = close
 
+    @functools.cached_property
+    def _trainer(self) -> Trainer:
+        return Trainer(self._route.channel, self.role)
+
+    def _fill_or_fail(self, packer: _core.Packer, index: int | None) -> bool:
+        size = 0
+        try:
+            try:
+                return self._fill(packer, index)
+            except _core.Shortage as shortage:
+                size, directory = packer.size(), self._route.settings.directory
+                action = "allocate {} for a batch"
+                raise runtime.no_room(shortage, action, shortage.request, directory) from None
+        except Exception:
+            self._fail(index, self._wrapper(), size)
+            return False
+
     def _fill(self, packer: _core.Packer, index: int | None) -> bool:
         """Find room for the whole batch. Returns False if the loader shuts down meanwhile."""
         role = self.role
         if index is None:
             return packer.fill(role.pool, None)
-        role.largest_batch = max(role.largest_batch, packer.size())
         if packer.fill(role.pool, role.spare()):
             return True
         self.clock.switch(Activity.WAITING)
@@ -115,7 +133,8 @@ class Outbox:
     def _wait_for_room(self, packer: _core.Packer, index: int) -> bool:
         """The trainer answers when it needs this batch. room.py has its half of the protocol."""
         role, request, began = self.role, next(self._requests), time.monotonic()
-        self._write(records.Blocked(index, request, packer.size(), None))
+        blocked = records.Blocked(index, request, self.clock.member.slot, packer.size(), None)
+        self._write(blocked)
         has_told_why = False
         while not self._must_stop():
             answer = Answer.read(self.clock.member.answer, request)
@@ -131,7 +150,7 @@ class Outbox:
                     if shortage.limit != "max_size":
                         gc.collect()
                         _core.give_back_arena()
-                    self._write(records.Blocked(index, request, packer.size(), shortage.limit))
+                    self._write(blocked._replace(limit=shortage.limit))
             time.sleep(min(0.0005 + (time.monotonic() - began) / 20, 0.02))
         return False
 

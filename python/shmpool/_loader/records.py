@@ -41,6 +41,7 @@ class Blocked(NamedTuple):
 
     index: int  # type: ignore[assignment]
     request: int
+    slot: int  # the worker's, in the pool
     size: int
     limit: str | None  # None if the batch would fit, but would leave too little for earlier ones
 

@@ -20,15 +20,19 @@ from .records import Answer, Blocked
 _GRACE = 1.0  # seconds in which another thread of the program may still let go of a batch
 
 
-class _Rooms(weakref.WeakSet["Room"]):
+class _Rooms(weakref.WeakKeyDictionary["Room", None]):
     """Those of all this process's loaders."""
+
+    def alive(self) -> list["Room"]:
+        """Safe while other threads add more."""
+        return [each for reference in self.keyrefs() if (each := reference()) is not None]
 
 
 class Room:
     def __init__(self, watch: Watch, settings: Settings, iterator: Any) -> None:
         self._watch, self._settings, self._iterator = watch, settings, weakref.ref(iterator)
-        runtime.part(_Rooms).add(self)
-        self.sizes: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
+        runtime.part(_Rooms)[self] = None
+        self.delivered: collections.deque[tuple[int, _core.Unpacker]] = collections.deque()
         self.blocked: dict[int, Blocked] = {}
         self._answered: Blocked | None = None
         self._deadline: float | None = None  # for the batch that is needed; None after a success
@@ -37,7 +41,13 @@ class Room:
     def note_arrival(self, worker_id: int, fitted: bool) -> None:
         if (blocked := self.blocked.pop(worker_id, None)) is not None and fitted:
             self._deadline = None
-            self._warn(blocked)
+            self._warn(self._note_shortage(blocked.size), blocked)
+
+    def note_delivery(self, index: int, unpacker: _core.Unpacker) -> None:
+        unreturned = getattr(self._iterator(), "_task_info", {})
+        while self.delivered and self.delivered[0][0] not in unreturned:
+            self.delivered.popleft()
+        self.delivered.append((index, unpacker))
 
     def answer(self) -> None:
         needed = _needed(self._iterator())
@@ -45,7 +55,7 @@ class Room:
         if not waiting:
             return
         worker_id, blocked = min(waiting, key=lambda each: each[1].index)
-        member = self._watch.pool.member(self._watch.workers[worker_id].pid or 0)
+        member = self._watch.pool.member_at(blocked.slot)
         if member is None:
             del self.blocked[worker_id]  # it has died, and must not stand in the others' way
         elif blocked is not self._answered and (answer := self._decide(blocked)):
@@ -53,11 +63,16 @@ class Room:
 
     def turn_all_away(self) -> None:
         """For the batches of an epoch that was left early, which nobody wants."""
-        for worker_id, blocked in self.blocked.items():
-            if member := self._watch.pool.member(self._watch.workers[worker_id].pid or 0):
+        for blocked in self.blocked.values():
+            if member := self._watch.pool.member_at(blocked.slot):
                 member.answer = Answer.GIVE_UP.to(blocked.request)
 
-    def _warn(self, blocked: Blocked) -> None:
+    def _note_shortage(self, size: int) -> str:
+        self._watch.note_shortage(size, self._held_in_pool() + self._held_around())
+        room = _errors.amount(self._watch.full_speed_bytes)
+        return f"With room for {room} the loader runs at full speed."
+
+    def _warn(self, remedy: str, blocked: Blocked) -> None:
         most = self._settings.max_size
         limit = "the memory limit"
         if most is not None:
@@ -68,13 +83,15 @@ class Room:
                 f"prefetching is being held back, because {limit} leaves too little room for"
                 f" batches of {_errors.amount(blocked.size)}. The loader may be slower for it. To"
                 " avoid that, raise the limit, keep fewer batches, or lower prefetch_factor."
+                f" {remedy}"
             ),
         )
 
     def account_for(self, refused_bytes: int) -> str:
         held = self._held_in_pool()
         in_flight = max(0, self._watch.pool.stats().used_bytes - held)
-        return _errors.who_filled_the_pool(held + self._held_around(), in_flight, refused_bytes)
+        words = _errors.who_filled_the_pool(held + self._held_around(), in_flight, refused_bytes)
+        return f"{words} {self._note_shortage(refused_bytes)}"
 
     def _decide(self, blocked: Blocked) -> Answer:
         if blocked.limit is None:
@@ -105,16 +122,15 @@ class Room:
 
     def _held_in_pool(self) -> int:
         pool = self._watch.pool
-        rooms = [room for room in runtime.part(_Rooms) if room._watch.pool is pool]
+        rooms = [room for room in runtime.part(_Rooms).alive() if room._watch.pool is pool]
         return max(0, pool.received_bytes() - sum(room._parked_bytes() for room in rooms))
 
     def _parked_bytes(self) -> int:
-        """Of the batches that came out of turn, which the iterator is keeping for later."""
-        iterator = self._iterator()
-        if iterator is None or iterator._pin_memory:  # pinned batches have left the pool
-            return 0
-        sizes, tasks = dict(self.sizes.copy()), getattr(iterator, "_task_info", {}).copy()
-        return sum(sizes.get(index, 0) for index, task in tasks.items() if len(task) > 1)
+        """Of the batches that the loop has yet to get. Pinning frees only their tensors."""
+        unreturned = getattr(self._iterator(), "_task_info", {})
+        return sum(
+            each.held_bytes() for index, each in self.delivered.copy() if index in unreturned
+        )
 
     def _held_around(self) -> int:
         """At most this much of the batches that went through the sharing pool is still kept."""
@@ -122,9 +138,8 @@ class Room:
 
 
 def _needed(iterator: Any) -> int | None:
-    """The batch that must come first. The pin-memory thread takes any out of the pool at once."""
-    in_order = getattr(iterator, "_in_order", True) and not getattr(iterator, "_pin_memory", True)
-    return iterator._rcvd_idx if in_order else None
+    """The batch that must come first, or None if any will do."""
+    return getattr(iterator, "_rcvd_idx", None) if getattr(iterator, "_in_order", True) else None
 
 
 def _received(pool: _core.Pool | None) -> int:

@@ -1,200 +1,112 @@
 """Every change that shmpool makes to torch and multiprocessing, and what each relies on.
 
-The check that this release of torch fits, and the list in docs/patches.md, both come from here.
-Patches stay for good, and pass straight through while the pool is off.
+Patches come in groups, and a group is applied whole or not at all. The check that a group fits, and
+the list in docs/patches.md, both come from here. Patches stay for good, and pass straight through
+while the pool is off.
 """
 
 import functools
+import importlib
 import inspect
-from multiprocessing.reduction import ForkingPickler
+import sys
+from typing import NamedTuple
 
-from torch.utils.data._utils import collate
-
-from .. import _compat, _processes, _storage
-from .._loader import worker
-from .._queues import pipes, queues, tasks
+from .. import _compat, _log
 from .._runtime import runtime
-from .._transport import sharing
-from . import launch, loader, watching
-from .patch import Patch, within
-
-_STORAGE = "torch:UntypedStorage."
-_REDUCTIONS = "torch.multiprocessing.reductions:"
-_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
-_QUEUE = "multiprocessing.queues:Queue"
-
-PATCHES = (
-    Patch(
-        "torch.multiprocessing:set_sharing_strategy",
-        None,
-        "Accepts the name `shmpool`. Its code is swapped in place, for scripts that imported it"
-        " by name before they imported shmpool.",
-        within("torch.multiprocessing:", "_all_sharing_strategies _sharing_strategy"),
-    ),
-    Patch(
-        _STORAGE + "_new_shared",
-        _storage.new_shared,
-        "Makes a new shared storage in a pool.",
-        within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
-    ),
-    Patch(
-        _STORAGE + "share_memory_",
-        _storage.share_memory,
-        "Moves a private storage into the sharing pool, and leaves a pool's storage where it is.",
-        ("torch:_C.StorageBase.is_shared",),
-    ),
-    Patch(_STORAGE + "is_shared", _storage.is_shared, "Is true of a pool's storage."),
-    Patch(
-        _STORAGE + "_share_fd_cpu_",
-        _storage.moving_to_a_file("descriptor"),
-        "Checks that `/dev/shm` has room, when torch's own way is used.",
-        (_STORAGE + "_get_shared_fd", _REDUCTIONS + "StorageWeakRef.expired"),
-    ),
-    Patch(
-        _STORAGE + "_share_filename_cpu_",
-        _storage.moving_to_a_file("name"),
-        "Does the same for the `file_system` strategy.",
-    ),
-    Patch(
-        "torch:Tensor.share_memory_",
-        _storage.moving_tensor_first,
-        "Before torch 2.12 only: gives a tensor a pool's storage, if nothing else sees its own.",
-        ("torch:_C._storage_Use_Count",),
-        _compat.MOVES_ONLY_IF_UNSEEN,
-    ),
-    Patch(
-        _REDUCTIONS + "reduce_tensor",
-        _storage.moving_tensor_first,
-        "Before torch 2.12 only: does the same for a tensor that is sent.",
-        applies=_compat.MOVES_ONLY_IF_UNSEEN,
-    ),
-    Patch(
-        _REDUCTIONS + "reduce_storage",
-        sharing.storage_reducer,
-        "Sends a storage as a handle.",
-        (
-            _STORAGE + "_shared_incref",
-            *within(_REDUCTIONS, "shared_cache rebuild_storage_filename"),
-        ),
-    ),
-    Patch(
-        "multiprocessing.reduction:ForkingPickler.dumps",
-        sharing.pickler_dumps,
-        "Sends all the tensors of a message under one handle.",
-        (
-            "multiprocessing.reduction:ForkingPickler._extra_reducers",
-            *within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
-            *within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
-        ),
-    ),
-    Patch("multiprocessing.connection:Pipe", pipes.with_channels, "Opens the pipe's channels."),
-    Patch(
-        "multiprocessing.connection:Connection.send",
-        pipes.sending,
-        "Makes the channel the owner of the message.",
-    ),
-    Patch("multiprocessing.connection:Connection.close", pipes.closing, "Releases the channel."),
-    Patch(
-        "multiprocessing.connection:reduce_connection",
-        pipes.connection_reducer,
-        "Sends the channel along with the pipe's end.",
-    ),
-    Patch(
-        "multiprocessing.connection:arbitrary_address",
-        _processes.short_address,
-        "Lets the sockets of a forkserver or a manager work in a `TMPDIR` of any length.",
-    ),
-    Patch(
-        _QUEUE + ".put",
-        queues.putting,
-        "Pickles on the caller's thread, so that a shortage is raised there.",
-        (
-            "multiprocessing.queues:_ForkingPickler",
-            *within("threading:Condition#", "_lock _waiters"),
-            *within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
-            *within(_QUEUE + "#", "_reader _writer _sem _wlock _closed _close"),
-            *within(_QUEUE + "#", "_thread _buffer _notempty"),
-        ),
-    ),
-    Patch(
-        "multiprocessing.queues:JoinableQueue.put",
-        queues.putting,
-        "Does the same.",
-        within("multiprocessing.queues:JoinableQueue#", "_cond _unfinished_tasks"),
-    ),
-    Patch(
-        "multiprocessing.queues:SimpleQueue.put",
-        queues.simple_putting,
-        "Makes the channel the owner of the message.",
-        within("concurrent.futures.process:", "_CallItem _ResultItem"),
-    ),
-    Patch(
-        "multiprocessing.pool:Pool._handle_tasks",
-        tasks.pool_task_handler,
-        "Fails one task if its arguments cannot be received.",
-    ),
-    Patch(
-        "multiprocessing.pool:Pool._get_sentinels",
-        tasks.without_results,
-        "Keeps the thread that replaces dead processes from spinning while a result is unread.",
-        ("multiprocessing.pool:Pool#_outqueue",),
-    ),
-    Patch(
-        "multiprocessing.process:BaseProcess.start",
-        _processes.starting,
-        "Passes on the strategy and the pools, and gives the worker of a loader or a `Pool` its"
-        " stand-ins.",
-        (
-            "multiprocessing.pool:worker",
-            "multiprocessing.context:Process._start_method",
-            *within("multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"),
-            *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
-            *within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
-            "multiprocessing.synchronize:Event#_flag",
-            *within("multiprocessing.synchronize:Semaphore#", "_semlock _get_value"),
-            _QUEUE + "#_is_zero",
-            "multiprocessing.connection:_WaitSelector",
-            "torch._utils:ExceptionWrapper.reraise",
-        ),
-    ),
-    Patch(
-        "multiprocessing.util:spawnv_passfds",
-        _processes.closing_childs_end,
-        "Turns the death of a child that is reading its arguments from a hang into an error.",
-        ("multiprocessing.popen_spawn_posix:Popen#_fds",),
-    ),
-    Patch(
-        "torch.utils.data._utils.collate:collate_tensor_fn",
-        _storage.stacking,
-        "Makes default collate's output in the pool, in fewer steps than through `_new_shared`.",
-        ("torch.utils.data._utils.collate:default_collate_fn_map",),
-    ),
-    *loader.PATCHES,
-    *watching.PATCHES,
-    *launch.PATCHES,
-)
+from .._transport.views import REGISTERED
+from .patch import Patch
 
 
-def check() -> None:
-    """Raise RuntimeError unless every patch fits. Nothing is patched before this has passed."""
-    for patch in PATCHES:
-        for name in (patch.name, *patch.needs) if patch.applies else ():
-            if not runtime.originals and not _compat.exists(name):
-                raise _compat.misfit(name)
+class Group(NamedTuple):
+    table: str  # the module of this package, and the name in it; empty if there is only a check
+    without_it: str
+    needs: tuple[str, ...] = ()  # earlier groups, "torch", or "SHMPOOL_QUEUES"
+    relies_on: tuple[str, ...] = ()  # names, besides those that its patches need
+
+    def rows(self) -> list[Patch]:
+        module, _, name = self.table.partition(":")
+        if not module:
+            return []
+        return list(getattr(importlib.import_module(f".{module}", __name__), name or "PATCHES"))
+
+    def patches(self) -> list[Patch]:
+        return [patch for patch in self.rows() if patch.applies]
 
 
-def apply() -> None:
-    for patch in PATCHES:
-        module, _, path = patch.name.partition(":")
-        if patch.make is None or not patch.applies or patch.name in runtime.originals:
+GROUPS = {
+    "tensors": Group("tensors", "the pool is off", ("torch",)),
+    "start": Group("processes", "loaders and spawned children do not use the pool"),
+    "loader": Group("loader", "loaders send their batches over a queue", ("tensors", "start")),
+    "launch": Group("launch", "workers start more slowly", ("loader",)),
+    "queues": Group("queues", "pipes and queues are as on stock", ("SHMPOOL_QUEUES",)),
+    "pool deaths": Group("watching", "a Pool's deaths are not reported", ("SHMPOOL_QUEUES",)),
+    "torch's Pool": Group(
+        "",
+        "a task that cannot be received hangs torch's Pool",
+        ("tensors", "queues"),
+        ("torch.multiprocessing.pool:clean_worker",),
+    ),
+    "pool thread": Group("queues:POOL_CURE", "a Pool uses more CPU", ("SHMPOOL_QUEUES",)),
+    "dead child": Group("processes:HANG_CURE", "a failed start can hang, as on stock"),
+    "long address": Group("processes:ADDRESS_CURE", "TMPDIR must be short, as on stock"),
+}
+
+
+def misfit_of_torch() -> str | None:
+    return misfit(GROUPS["tensors"])
+
+
+def misfit(group: Group) -> str | None:
+    """Why the group cannot be applied, if it cannot."""
+    needs = [name for patch in group.patches() for name in (patch.name, *patch.needs)]
+    for name in (*needs, *group.relies_on):
+        if not _compat.exists(name):
+            return _words(f"it needs {_dotted(name)}, which is missing")
+    for patch in group.patches():
+        if patch.only and (new := _compat.private_names_in(patch.name) - {*patch.only.split()}):
+            return _words(f"{_dotted(patch.name)} now uses {min(new)}, which it does not know")
+    return None
+
+
+def apply(warn: bool) -> None:
+    """Apply the groups that are wanted by now, and have not been tried."""
+    done = runtime.patched_groups
+    given = {"torch": runtime.torch_fits, "SHMPOOL_QUEUES": runtime.choice.with_queues}
+    for name, group in GROUPS.items():
+        if name in done or not all((given | done).get(need) for need in group.needs):
             continue
-        parent, _, attribute = path.rpartition(".")
-        owner = _compat.find(f"{module}:{parent}")
-        found = inspect.getattr_static(owner, attribute)
-        is_wrapped = isinstance(found, classmethod | staticmethod)
-        stock = runtime.originals[patch.name] = found.__func__ if is_wrapped else found
-        replacement = functools.wraps(stock)(patch.make(stock))
-        setattr(owner, attribute, type(found)(replacement) if is_wrapped else replacement)
-        # Some functions are also called through a table.
-        for table in (ForkingPickler._extra_reducers, collate.default_collate_fn_map):  # type: ignore[attr-defined]
-            table.update({kind: replacement for kind, each in table.items() if each is stock})
+        reason = misfit(group)
+        done[name] = reason is None
+        if reason is None:
+            for patch in group.patches():
+                _make(patch)
+        elif warn:
+            _log.logger.warning("%s Until then, %s.", reason, group.without_it)
+
+
+def _make(patch: Patch) -> None:
+    if patch.make is None or patch.name in runtime.originals:
+        return
+    module, _, path = patch.name.partition(":")
+    parent, _, attribute = path.rpartition(".")
+    owner = _compat.find(f"{module}:{parent}")
+    found = inspect.getattr_static(owner, attribute)
+    is_wrapped = isinstance(found, classmethod | staticmethod)
+    stock = runtime.originals[patch.name] = found.__func__ if is_wrapped else found
+    replacement = functools.wraps(stock)(patch.make(stock))
+    setattr(owner, attribute, type(found)(replacement) if is_wrapped else replacement)
+    # Some functions are also called through a table.
+    for table in (REGISTERED, getattr(owner, "default_collate_fn_map", {})):
+        table.update({kind: replacement for kind, each in table.items() if each is stock})
+
+
+def _dotted(name: str) -> str:
+    return name.replace(":", ".").replace("#", ".")
+
+
+def _words(reason: str) -> str:
+    torch = f"torch {sys.modules['torch'].__version__} and " if "torch" in sys.modules else ""
+    return (
+        f"shmpool cannot work with {torch}Python {sys.version.split()[0]}: {reason}. Upgrade"
+        " torch-shmpool, or use releases of torch and Python that it is tested with."
+    )

@@ -1,8 +1,10 @@
 """The patches that make loaders use the pool."""
 
-from .._loader import iterators
+from .. import _compat
+from .._loader import iterators, worker
 from .patch import Patch, within
 
+_LOADER = "torch.utils.data:DataLoader"
 _BASE_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 
@@ -11,7 +13,19 @@ PATCHES = (
         _BASE_ITERATOR + ".__init__",
         iterators.noting_iterator,
         "Decides, once for each iterator, whether it uses the pool.",
-        within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
+        (
+            *within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
+            *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
+            *within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
+            *([_ITERATOR + "#_in_order"] if _compat.exists(_LOADER + "#in_order") else []),
+            "multiprocessing.context:Process._start_method",
+            "multiprocessing.synchronize:Event#_flag",
+            *within("multiprocessing.synchronize:Semaphore#", "_semlock _get_value"),
+            *within("multiprocessing.queues:Queue#", "_is_zero _reader _writer _sem"),
+            "multiprocessing.connection:_WaitSelector",
+            *within("torch._utils:ExceptionWrapper#", "exc_msg exc_type"),
+            "torch._utils:ExceptionWrapper.reraise",
+        ),
     ),
     Patch(_BASE_ITERATOR + "._reset", iterators.resetting, "Notes the start of an epoch."),
     Patch(_BASE_ITERATOR + ".__next__", iterators.timing, "Notes how long the loop waits."),

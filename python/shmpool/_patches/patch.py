@@ -10,6 +10,8 @@ class Patch(NamedTuple):
     why: str
     needs: tuple[str, ...] = ()
     applies: bool = True
+    # If the patch can stand in for the original: all the private names that this may use.
+    only: str | None = None
 
 
 def within(owner: str, names: str) -> tuple[str, ...]:

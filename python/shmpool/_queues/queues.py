@@ -7,18 +7,20 @@ its owner goes on writing to it. Here the feeder only writes what does not fit t
 import functools
 import queue
 import select
+import selectors
+import time
 from collections.abc import Callable
-from concurrent.futures import process
 from multiprocessing import connection, queues
 from typing import Any
 
 from .. import _core, _descriptor, _errors
-from .._runtime import runtime
-from .._transport import sharing
-from . import pipes, tasks
+from . import parcels, pipes
+from .parcels import Parcel, Pickled
 
 _queues: Any = queues  # for their private names
 _Queue = _queues.Queue
+# A feeder refers to an item that it could not pickle until it is given the next.
+_KEEPS_A_FAILURE = "_shmpool_keeps_a_failure"
 _LONGEST_AT_ONCE = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
 
 
@@ -27,72 +29,96 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         kind = type(self)
         # A subclass with a feeder of its own, such as loky's, pickles in its own way.
         has_stock_feeder = kind._start_thread is _Queue._start_thread and kind._feed is _Queue._feed
-        if not runtime.choice.on or not has_stock_feeder or self._closed:
-            stock(self, obj, block, timeout)
-            return
-        if not self._sem.acquire(block, timeout):
-            raise queue.Full
-        try:
-            data = _toward(self, _queues._ForkingPickler.dumps, obj)
-        except BaseException as error:
-            self._sem.release()
-            if _is_for_the_caller(self, error):
-                raise
-            self._on_queue_feeder_error(error, obj)
-        else:
-            _enqueue(self, data)
+        if has_stock_feeder and not self._closed and parcels.may_replace(_queues._ForkingPickler):
+            if self._sem._semlock._is_zero():
+                timeout = _wait_for_slot(self, block, timeout)
+            obj = _wrap(self, obj)
+            if _put_at_once(self, obj):
+                return
+        stock(self, obj, block, timeout)
 
     return put
 
 
 def simple_putting(stock: Callable[..., Any]) -> Callable[..., Any]:
     def put(self: Any, obj: object) -> None:
-        _toward(self, stock, self, obj)
+        channel = pipes.channel_of(self._writer)
+        if channel is None or not parcels.may_replace(_queues._ForkingPickler):
+            stock(self, obj)
+            return
+        try:
+            parcel = parcels.wrap(obj, channel)
+        except _errors.OutOfSharedMemoryError as error:
+            if channel.substitute is None:
+                raise
+            # Or a Pool's result would arrive as a MaybeEncodingError.
+            parcel = parcels.wrap(channel.substitute(obj)(error), channel)
+        if isinstance(parcel, Parcel):
+            pipes.write(stock, self, parcel, channel)
+        else:
+            stock(self, parcel)
 
     return put
 
 
-def _toward(self: Any, action: Callable[..., Any], *arguments: Any) -> Any:
-    channel, item = pipes.channel_of(self._writer), arguments[-1]
-    if type(item) in (process._CallItem, process._ResultItem):
-        on_failure = tasks.for_executor(item)
-        return sharing.toward(action, *arguments, channel=channel, on_failure=on_failure)
-    return sharing.toward(action, *arguments, channel=channel)
+def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | None:
+    """So that an item which is refused is not copied first. Returns the time that is left."""
+    began = time.monotonic()
+    if not _core.wait_for_slot(self._sem._semlock, block, timeout):
+        raise queue.Full
+    return timeout and max(0, timeout - (time.monotonic() - began))
 
 
-def _is_for_the_caller(self: Any, error: BaseException) -> bool:
-    """Any other error goes to the feeder's hook, as on stock. An executor's put must not raise."""
-    has_own_hook = self._on_queue_feeder_error is not _Queue._on_queue_feeder_error
-    if isinstance(error, _errors.OutOfSharedMemoryError) and not has_own_hook:
-        return True
-    return not isinstance(error, Exception) or _errors.is_from_signal_handler(error)
+def _wrap(self: Any, item: object) -> object:
+    """An item that cannot be pickled is left to the feeder, which fails on it as on stock."""
+    channel = pipes.channel_of(self._writer)
+    try:
+        return parcels.wrap(item, channel)
+    except _errors.OutOfSharedMemoryError:
+        if self._on_queue_feeder_error is _Queue._on_queue_feeder_error:
+            raise  # but an executor's put must not
+    except Exception as error:
+        if not _errors.recurs(error, functools.partial(parcels.wrap, item, channel)):
+            raise
+    vars(self)[_KEEPS_A_FAILURE] = True
+    return item
 
 
-def _enqueue(self: Any, data: bytes | memoryview) -> None:
-    with self._notempty._lock:  # a Ctrl-C inside the condition's own __enter__ leaves it locked
-        if isinstance(self, _queues.JoinableQueue):
-            with self._cond:
-                self._unfinished_tasks.release()
-        if not _write_at_once(self, data):
-            if self._thread is None:
-                self._start_thread()
-            self._buffer.append(sharing.Pickled(data))
-            self._notempty.notify()
-
-
-def _write_at_once(self: Any, data: bytes | memoryview) -> bool:
+def _put_at_once(self: Any, parcel: object) -> bool:
     """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
-    is_idle = self._thread is None or (not self._buffer and self._notempty._waiters)
-    is_short = len(data) <= _LONGEST_AT_ONCE and type(self._writer) is connection.Connection
-    if not is_idle or not is_short:
+    if not isinstance(parcel, Pickled | Parcel) or type(self._writer) is not connection.Connection:
+        return False
+    with self._notempty._lock:  # a Ctrl-C inside the condition's own __enter__ leaves it locked
+        is_idle = self._thread is None or (not self._buffer and self._notempty._waiters)
+        if not vars(self).pop(_KEEPS_A_FAILURE, False) and is_idle:
+            if _write(self, parcel.seal() if isinstance(parcel, Parcel) else parcel):
+                return True
+            if isinstance(parcel, Parcel):
+                parcel.unseal()
+    if isinstance(parcel, Parcel):
+        # A sender may exit without its backlog, which must then not belong to the channel yet.
+        parcel.before_sealing = functools.partial(_wait_for_room, self._writer)
+    return False
+
+
+def _write(self: Any, data: bytes) -> bool:
+    if len(data) > _LONGEST_AT_ONCE:
         return False
     packet = len(data).to_bytes(4, "big") + data  # as Connection.send_bytes frames it
-    if not _core.write_at_once(self._wlock._semlock, self._writer.fileno(), packet):
+    tasks = self._unfinished_tasks._semlock if isinstance(self, _queues.JoinableQueue) else None
+    fd = self._writer.fileno()
+    if not _core.put_at_once(self._sem._semlock, self._wlock._semlock, tasks, fd, packet):
         return False
     if self._close is None:  # two things that a feeder does besides writing
         self._close = functools.partial(_close_both, self._reader, self._writer)
         _descriptor.keep_pipe_open(self)
     return True
+
+
+def _wait_for_room(writer: Any) -> None:
+    with connection._WaitSelector() as selector:  # type: ignore[attr-defined]
+        selector.register(writer, selectors.EVENT_WRITE)
+        selector.select()
 
 
 def _close_both(reader: Any, writer: Any) -> None:

@@ -1,26 +1,37 @@
 """How a process comes by the pools of others: from its parent, or from a message's sender."""
 
 import os
-from multiprocessing import context
+import threading
+from multiprocessing import AuthenticationError, context, reduction
+from typing import Any
 
-import _shmpool_boot
-
-from .. import _core
+from .. import _core, _errors
 from .._descriptor import Descriptor
 from .._runtime import runtime
+from .destinations import Destination, Ticket
 
 
-class Launch:
+class Launch(Destination):
     """The start of a spawned child, whose messages must not depend on the parent staying alive.
 
     In each pool they belong to a slot that lives by a descriptor, which the child inherits.
     """
 
     def __init__(self) -> None:
-        self.popen: object = None  # known once the child's state is being pickled
+        self.popen: Any = None  # known once the child's state is being pickled
         self._owners: dict[_core.Pool, bytes] = {}
         self._descriptors: list[Descriptor] = []
-        self._unsent: list[_shmpool_boot.Admission] = []
+        self._unsent: list[Ticket] = []
+
+    def __enter__(self) -> "Launch":
+        starting = runtime.part(_Starting)
+        self._outer, starting.launch = starting.launch, self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        runtime.part(_Starting).launch = self._outer
+        self._descriptors.clear()
+        self._owners.clear()
 
     def owner_in(self, pool: _core.Pool) -> bytes:
         if pool not in self._owners:
@@ -28,43 +39,42 @@ class Launch:
             slot = Descriptor(fd)
             file = Descriptor(os.dup(pool.fileno()))  # a child cannot be passed one number twice
             self._descriptors += slot, file
-            self._unsent.append(_shmpool_boot.Admission(file.fd, slot.fd))
+            self._unsent.append(Ticket(reduction.DupFd(file.fd), reduction.DupFd(slot.fd)))
         return self._owners[pool]
 
-    def take_admissions(self) -> list[_shmpool_boot.Admission]:
+    def tickets(self, pools: list[_core.Pool]) -> list[Ticket]:
         """Each goes with the first message that needs it."""
-        admissions, self._unsent = self._unsent, []
-        return admissions
-
-    def admit_to_sharing_pool(self) -> _shmpool_boot.Admission | None:
-        self.popen = context.get_spawning_popen()
-        if runtime.sharing_pool is None or not runtime.choice.on:
-            return None
-        self.owner_in(runtime.sharing_pool)
-        return self.take_admissions()[0]
-
-    def close(self) -> None:
-        self._descriptors.clear()
-        self._owners.clear()
+        tickets, self._unsent = self._unsent, []
+        return tickets
 
 
-def enter(admission: _shmpool_boot.Admission) -> _core.Pool:
-    """In the child. The slot stays for good, since some of its messages may be opened late."""
-    _shmpool_boot.arrivals.admissions.remove(admission)
-    runtime.inherited_slots.append(Descriptor(admission.slot_fd))
-    try:
-        return _core.Pool.attach(runtime.headroom(), admission.pool_fd)
-    finally:
-        os.close(admission.pool_fd)
+class _Starting(threading.local):
+    launch: Launch | None = None
+
+
+def of_this_thread() -> Destination:
+    """For a registered reducer, which Python gives no way to tell where its pickle is going."""
+    launch = runtime.part(_Starting).launch
+    return launch if launch and context.get_spawning_popen() is not None else Destination()
+
+
+def redeem(ticket: Ticket) -> None:
+    """If this fails, the pool may be attached already, or be within reach through /proc."""
+    if ticket.slot is not None:  # it stays for good, since some messages may be opened late
+        runtime.inherited_slots.append(Descriptor(ticket.slot.detach()))
+    with _errors.ignoring(
+        AuthenticationError, EOFError, OSError, _core.Shortage, _core.ForeignFile
+    ):
+        file = Descriptor(ticket.pool.detach())
+        _core.Pool.attach(runtime.headroom(), file.fd).keep_attached()
+        runtime.on_change()
 
 
 def attach(address: bytes) -> _core.Pool:
     """The pool that an address, or the start of a handle, names."""
     try:
-        for admission in list(_shmpool_boot.arrivals.admissions):
-            enter(admission).keep_attached()
         pool = _core.Pool.fetch(runtime.headroom(), address)
     except _core.Shortage as shortage:
         raise runtime.no_room(shortage, "attach another process's pool", 0) from None
-    runtime.on_attach()
+    runtime.on_change()
     return pool

@@ -1,56 +1,57 @@
-"""A worker's batch as a message. Its private tensors and large arrays are sent by value."""
+"""A loader's channel, as its workers know it. Private tensors travel by value there."""
 
-import weakref
-from typing import Any, Literal
+import copyreg
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-import torch
-
-from .. import _core, _storage
-from .._runtime import runtime
-from . import codec, sharing, tensors
-
-_WORTH_A_BLOCK = 16 << 10
-_WORTH_KEEPING_IN_PLACE = 256 << 10
-# Each costs a fork some system calls. A loop has few at a time; one that collects them gets copies.
-_MOST_IN_PLACE = 16
+from .. import _core
+from .._runtime import WorkerRole, runtime
+from .destinations import Destination
+from .views import REGISTERED, is_users_code
 
 
-class _ArraysInPlace(list[weakref.ref[_core.Block]]):
-    """No weak callbacks, since a Ctrl-C that is raised inside one is lost."""
+class Trainer(Destination):
+    is_loader = True
+    least_value = 16 << 10
 
+    def __init__(self, owner: bytes, role: WorkerRole) -> None:
+        self._pool, self._owner, self._role = role.pool, owner, role
 
-def pack(item: object) -> _core.Packer:
-    """The packer keeps no tensor, so it can tell later which blocks the worker has let go of."""
-    packer = codec.pack(item, _reduce_other)
-    packer.plan_copies(sharing.pool_for_moves, lambda storage: bool(_storage.torchs_kind(storage)))
-    return packer
+    def takes(self, packer: _core.Packer, value: Any) -> bool:
+        is_large: bool = value.nbytes >= self.least_value
+        if is_large:
+            packer.add_value(value)
+        return is_large
 
+    def owner_in(self, pool: _core.Pool) -> bytes:
+        return self._owner
 
-def _reduce_other(packer: _core.Packer, item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        return tensors.reduce_to_plain(item, may_copy=True)
-    if (
-        item.nbytes < _WORTH_A_BLOCK
-        or item.dtype.kind not in "biufcmMSU"
-        or not item.dtype.isnative
-    ):
-        return NotImplemented
-    order = "F" if np.isfortran(item) else "C"
-    number = packer.add_array(item.T if order == "F" else item)
-    return _load_array, (number, item.shape, item.dtype, order)
+    def reader_has(self, pool: _core.Pool) -> bool:
+        return pool is self._pool or pool is runtime.sharing_pool
 
+    def settle(self, packer: _core.Packer) -> None:
+        try:
+            packer.settle(self._pool, self._role.spare())
+        except _core.Shortage as shortage:
+            raise runtime.no_room(shortage, "allocate {} for a batch", packer.size()) from None
 
-def _load_array(
-    number: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"]
-) -> np.ndarray[Any, Any]:
-    """Arrays are values in stock torch, so no write to one may cross a later fork."""
-    block = codec.view(number)
-    array: np.ndarray[Any, Any] = np.ndarray(shape, dtype, block, order=order)
-    in_place = runtime.part(_ArraysInPlace)
-    in_place[:] = [reference for reference in in_place if reference() is not None]
-    if array.nbytes < _WORTH_KEEPING_IN_PLACE or len(in_place) >= _MOST_IN_PLACE:
-        return array.copy(order)
-    block.make_private()
-    in_place.append(weakref.ref(block))
-    return array
+    def reduce_by_user(self, packer: _core.Packer, item: Any) -> Any:
+        """What a pickler would do, but the items of a user's iterator are settled one by one."""
+        reducer = REGISTERED.get(type(item)) or copyreg.dispatch_table.get(type(item))
+        if reducer is None and isinstance(item, type):
+            return NotImplemented
+        if reducer and is_users_code(reducer):
+            packer.before_user_code()
+        reduced = reducer(item) if reducer else item.__reduce_ex__(5)
+        if not isinstance(reduced, tuple) or len(reduced) <= 3:
+            return reduced
+        iterators = [
+            self._settling(packer, each) if isinstance(each, Iterator) else each
+            for each in reduced[3:5]
+        ]
+        return *reduced[:3], *iterators, *reduced[5:]
+
+    def _settling(self, packer: _core.Packer, items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            packer.before_user_code()

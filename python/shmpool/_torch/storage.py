@@ -11,21 +11,15 @@ from typing import Any, Literal
 import torch
 from torch.multiprocessing import reductions
 
-from . import _core, _errors
-from ._compat import MOVES_IN_PLACE
-from ._runtime import runtime
+from .. import _core, _errors
+from .._errors import SHARE
+from .._runtime import runtime
+from . import MOVES_IN_PLACE
 
 Storage = torch.UntypedStorage
 
-STRATEGY = "shmpool"
-SHARE = "reserve {} for a shared tensor"
 _LIFT_LIMITS = "raise ulimit -f and ulimit -v"
 _CPU = torch.device("cpu")
-
-
-def is_selected() -> bool:
-    """Whether the pool serves more than batches."""
-    return runtime.choice.on and torch.multiprocessing._sharing_strategy == STRATEGY
 
 
 def view_of(
@@ -35,12 +29,12 @@ def view_of(
 
 
 def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    """A flat tensor of `size` bytes, in a worker.
+    """A flat tensor of `size` bytes. In a worker it is a loan, if the pool has room.
 
     It never waits for the pool, or workers could deadlock on half-built batches.
     """
     if (worker := runtime.worker) is not None and size > 0:
-        tensor = _core.tensor_for_one_batch(worker.pool, size, worker.spare(size), dtype)
+        tensor = _core.lend_tensor(worker.pool, size, worker.spare(size), dtype)
         if tensor is not None:
             return tensor
         try:
@@ -48,6 +42,23 @@ def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         except _core.Shortage as shortage:
             raise runtime.no_room(shortage, "allocate {} for a batch", size) from None
     return torch.empty(size // dtype.itemsize, dtype=dtype, device=_CPU)
+
+
+def empty(*size: Any, **options: Any) -> torch.Tensor:
+    """``torch.empty``, but in a loader's worker a CPU tensor is in the pool.
+
+    It then reaches the trainer uncopied, so the worker must not write to it after returning it.
+    """
+    if runtime.worker is None or options.get("out") is not None or options.get("pin_memory"):
+        return torch.empty(*size, **options)
+    probe = torch.empty(0, device=options.get("device"), layout=options.get("layout"))
+    if not probe.is_cpu or probe.layout is not torch.strided:
+        return torch.empty(*size, **options)
+    options["device"] = "meta"
+    like = torch.empty(*size, **options)
+    storage = for_a_batch(like.nbytes).untyped_storage()
+    tensor = view_of(storage, like.dtype, 0, like.shape, like.stride())
+    return tensor.requires_grad_(like.requires_grad)
 
 
 def stacking(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +85,7 @@ def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
 
 
 def reduce_as_torch_does(storage: Storage) -> Any:
+    runtime.messages_sealed += 1
     # Torch would copy it to a descriptor, and cut it off from those who have it by name.
     if runtime.choice.on and storage.device == _CPU and torchs_kind(storage) == "name":
         name = storage._share_filename_cpu_()
@@ -85,7 +97,9 @@ def reduce_as_torch_does(storage: Storage) -> Any:
 
 def move_if_unseen(tensor: torch.Tensor) -> None:
     """Before torch 2.12: give a tensor a pool storage, if nothing else can see its old one."""
-    if not (is_selected() and tensor.is_cpu and tensor.layout is torch.strided):
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf:
+        return
+    if not (runtime.choice.moves_tensors and tensor.is_cpu and tensor.layout is torch.strided):
         return
     if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return
@@ -107,19 +121,12 @@ def move_if_unseen(tensor: torch.Tensor) -> None:
                 tensor.data = view_of(moved, *form)
 
 
-def release_left_behind() -> None:
-    """Let go of the blocks of storages that were made to move out of a pool, and are gone now."""
-    for reference in list(runtime.left_behind):
-        if reference.expired():
-            runtime.left_behind.pop(reference, None)
-
-
 def new_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
     def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
         if size and torch.device(device).type == "cpu":
             if runtime.worker is not None:
                 return for_a_batch(size).untyped_storage()
-            if is_selected():
+            if runtime.choice.moves_tensors:
                 pool = runtime.open_sharing_pool()
                 storage = pool and _shared(_core.new_storage, pool, size)
                 if storage is not None:
@@ -134,7 +141,7 @@ def share_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
     def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
         if _core.keep_shared(self):
             return self
-        if MOVES_IN_PLACE and is_selected() and not _can_stay(self):
+        if MOVES_IN_PLACE and runtime.choice.moves_tensors and not _can_stay(self):
             pool = runtime.open_sharing_pool()
             if pool is not None and _shared(_core.move_into, pool, self):
                 return self
@@ -144,12 +151,11 @@ def share_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def moving_tensor_first(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def share(tensor: torch.Tensor) -> Any:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_leaf:
-            move_if_unseen(tensor)
+    def share_memory_(tensor: torch.Tensor) -> Any:
+        move_if_unseen(tensor)
         return stock(tensor)
 
-    return share
+    return share_memory_
 
 
 def is_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,8 +174,7 @@ def moving_to_a_file(kind: Literal["descriptor", "name"]) -> Callable[[Any], Cal
             if runtime.choice.on and not stays:
                 _require_room_for_a_file(self.nbytes(), way_out)
             if (block := _core.block_of(self)) is not None:  # a numpy view may still see it
-                release_left_behind()
-                runtime.left_behind[reductions.StorageWeakRef(self)] = block
+                runtime.hold_until(reductions.StorageWeakRef(self).expired, block)
             return stock(self, *args, **kwargs)
 
         return share

@@ -1,0 +1,149 @@
+// A packed message as it travels: its pickle, its table and its handles. packer.h gives the format.
+// Locking: the GIL.
+#include <algorithm>
+#include <numeric>
+
+#include "bindings/packer.h"
+
+namespace shmpool {
+
+// Only bytes cannot change. Anything else is copied, in memory order as a pickler would.
+void Packer::write(py::handle chunk) {
+  if (PyBytes_CheckExact(chunk.ptr())) {
+    chunks_.push_back(py::reinterpret_borrow<py::bytes>(chunk));
+  } else {
+    const Buffer buffer = buffer_of(py::reinterpret_borrow<py::buffer>(chunk));
+    chunks_.emplace_back(static_cast<const char*>(buffer->buf), buffer->len);
+  }
+  pickled_bytes += PyBytes_Size(chunks_.back().ptr());
+}
+
+py::object Packer::whole_pickle(uint64_t limit) const {
+  if (!views_.empty() || pickled_bytes >= limit) return py::none();
+  if (chunks_.size() == 1) return chunks_[0];
+  return py::bytes().attr("join")(chunks_);
+}
+
+uint64_t Packer::envelope_size() const {
+  uint64_t numbers = 1;
+  for (const View& view : views_) numbers += 4 + (2 * view.part.axes.size());
+  return (numbers * sizeof(int64_t)) + pickled_bytes;
+}
+
+void Packer::write_table(std::byte* into, std::span<const int64_t> positions) const {
+  const auto put = [&](auto number) {
+    const auto value = static_cast<int64_t>(number);
+    std::memcpy(std::exchange(into, into + sizeof value), &value, sizeof value);
+  };
+  put(envelope_size() - pickled_bytes);
+  for (const View& view : views_) {
+    put(view.source >= 0 ? positions[view.source] : view.source);
+    put(view.source == kNoBytes ? 0 : view.part.offset);
+    put(view.form);
+    put(view.part.axes.size());
+    for (const auto& axis : view.part.axes) {
+      put(axis.size);
+      put(axis.stride / static_cast<int64_t>(view.part.item_size));
+    }
+  }
+}
+
+// `into` is the start of the envelope.
+void Packer::write_pickle(std::byte* into) const {
+  const std::vector<std::string_view> chunks(chunks_.begin(), chunks_.end());
+  into += envelope_size() - pickled_bytes;
+  while_copying(pickled_bytes, [&] {
+    for (const std::string_view chunk : chunks)
+      std::memcpy(std::exchange(into, into + chunk.size()), chunk.data(), chunk.size());
+  });
+}
+
+void Packer::keep_envelope_in(Hold block) {
+  write_pickle(block->bytes().data());
+  chunks_.clear();
+  envelope_ = std::move(block);
+}
+
+py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_in) {
+  // The blocks of each pool come together, and an envelope's block is the last of all.
+  std::vector<const Block*> blocks;
+  blocks.reserve(sources_.size() + 1);
+  for (const Source& source : sources_) {
+    invariant(source.block != nullptr, "a message is filled before it is sealed");
+    blocks.push_back(source.block.get());
+  }
+  if (envelope_) blocks.push_back(envelope_.get());
+  std::vector<int64_t> order(blocks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t source) {
+    const Pool* pool = blocks[source]->pool().get();
+    return std::tuple(pool == blocks.back()->pool().get(), pool, source);
+  });
+  std::vector<int64_t> positions(blocks.size());
+  std::vector<const Block*> sorted;
+  for (const int64_t source : order) {
+    positions[source] = std::ssize(sorted);
+    sorted.push_back(blocks[source]);
+  }
+
+  const py::bytes envelope(nullptr, envelope_ ? 0 : envelope_size());
+  std::byte* into = envelope_ ? envelope_->bytes().data()
+                              : reinterpret_cast<std::byte*>(PyBytes_AsString(envelope.ptr()));
+  write_table(into, positions);
+  if (!envelope_) write_pickle(into);
+  py::list pools;
+  py::list handles;
+  for (auto first = sorted.begin(); first != sorted.end();) {
+    Pool& pool = *(*first)->pool();
+    const auto last = std::find_if(
+        first, sorted.end(), [&](const Block* block) { return block->pool().get() != &pool; });
+    handles.append(to_bytes(AddressedHandle{.address = PoolAddress::of(pool),
+                                            .handle = pool.send({first, last}, owner_in(pool))}));
+    pools.append(pool.shared_from_this());
+    first = last;
+  }
+  return py::make_tuple(pools, handles, envelope);
+}
+
+void bind_packer(const py::module_& module) {
+  py::class_<Rules>(module, "Rules")
+      .def(py::init<py::object, py::dict, py::dict, py::object, py::object, bool>());
+  // The rules live in a module, and so outlast every packer that can still pickle.
+  py::class_<Packer>(module, "Packer")
+      .def(py::init<py::object, const Rules&>())
+      .def("reduce", &Packer::reduce)
+      .def("is_in_band", &Packer::is_in_band)
+      .def("add_tensor", &Packer::add_tensor)
+      .def("add_storage", &Packer::add_storage)
+      .def("add_block", &Packer::add_block)
+      .def("add_value", &Packer::add_value)
+      .def("copy_value", &Packer::copy_value)
+      .def("write", &Packer::write)
+      .def("before_user_code", &Packer::before_user_code)
+      .def("settle", &Packer::settle)
+      .def("plan", &Packer::plan)
+      .def("fill", &Packer::fill)
+      .def("redeem_loans", &Packer::redeem_loans)
+      .def("place_envelope", &Packer::place_envelope)
+      .def("seal",
+           [](Packer& packer, const py::object& owner_in) {
+             return packer.seal([&](Pool& pool) -> std::optional<Owner> {
+               const py::object owner = owner_in(pool.shared_from_this());
+               if (owner.is_none()) return {};
+               return from_bytes<Owner>(owner.cast<std::string_view>());
+             });
+           })
+      .def("let_go", &Packer::let_go)
+      .def("whole_pickle", &Packer::whole_pickle)
+      .def("size", &Packer::size)
+      .def_readonly("destination", &Packer::destination)
+      .def_readonly("met_user_code", &Packer::met_user_code)
+      .def_readonly("dtypes", &Packer::dtypes)
+      .def_readonly("fallback", &Packer::fallback)
+      .def_readonly("uncopied_bytes", &Packer::uncopied_bytes)
+      .def_readonly("copied_bytes", &Packer::copied_bytes)
+      .def_readonly("shared_bytes", &Packer::shared_bytes)
+      .def_readonly("pickled_bytes", &Packer::pickled_bytes);
+}
+
+}  // namespace shmpool

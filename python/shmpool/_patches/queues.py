@@ -1,0 +1,81 @@
+"""The patches that make pipes, queues and pools of processes use the pool."""
+
+from .._queues import parcels, pipes, queues, tasks
+from .patch import Patch, within
+
+_CONNECTION = "multiprocessing.connection:"
+_QUEUE = "multiprocessing.queues:Queue"
+_PUT = "_closed _sem _notempty _thread _start_thread _buffer"
+
+PATCHES = (
+    Patch(
+        "multiprocessing.reduction:ForkingPickler.dumps",
+        parcels.unwrapping,
+        "Passes on a message that is encoded already.",
+        ("multiprocessing.reduction:ForkingPickler._extra_reducers",),
+    ),
+    Patch(_CONNECTION + "Pipe", pipes.with_channels, "Opens the pipe's channels."),
+    Patch(
+        _CONNECTION + "Connection.send",
+        pipes.sending,
+        "Encodes the item for the channel.",
+        within(_CONNECTION, "_ForkingPickler Connection._send_bytes"),
+        only="_check_closed _check_writable _send_bytes _ForkingPickler",
+    ),
+    Patch(
+        _CONNECTION + "Connection.recv_bytes",
+        pipes.receiving_bytes,
+        "Keeps a message's blocks for as long as its bytes are kept.",
+    ),
+    Patch(
+        _CONNECTION + "Connection._close",
+        pipes.closing,
+        "Releases the channel.",
+        (_CONNECTION + "Connection._handle",),
+    ),
+    Patch(
+        _CONNECTION + "reduce_connection",
+        pipes.connection_reducer,
+        "Sends the channel along with the pipe's end.",
+    ),
+    Patch(
+        _QUEUE + ".put",
+        queues.putting,
+        "Encodes the item on the caller's thread, so that a shortage is raised there.",
+        (
+            "multiprocessing.queues:_ForkingPickler",
+            _CONNECTION + "_WaitSelector",
+            *within("multiprocessing.synchronize:Semaphore#", "_semlock"),
+            *within("threading:Condition#", "_lock _waiters"),
+            *within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
+            *within(_QUEUE + "#", f"_reader _writer _wlock _close _is_zero {_PUT}"),
+        ),
+        only=_PUT,
+    ),
+    Patch(
+        "multiprocessing.queues:JoinableQueue.put",
+        queues.putting,
+        "Does the same.",
+        ("multiprocessing.queues:JoinableQueue#_unfinished_tasks",),
+        only=f"{_PUT} _cond _unfinished_tasks",
+    ),
+    Patch(
+        "multiprocessing.queues:SimpleQueue.put",
+        queues.simple_putting,
+        "Encodes the item for the channel.",
+        (
+            "multiprocessing.pool:worker#outqueue",
+            *within("concurrent.futures.process:", "_process_worker _CallItem#work_id"),
+            "concurrent.futures.process:_ResultItem#work_id",
+        ),
+    ),
+)
+
+POOL_CURE = (
+    Patch(
+        "multiprocessing.pool:Pool._get_sentinels",
+        tasks.without_results,
+        "Keeps the thread that replaces dead processes from spinning while a result is unread.",
+        ("multiprocessing.pool:Pool#_outqueue",),
+    ),
+)

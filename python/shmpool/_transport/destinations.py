@@ -1,0 +1,93 @@
+"""Where a message is going, which decides what may go into a pool and who owns it on the way."""
+
+import dataclasses
+from collections.abc import Callable
+from multiprocessing import resource_sharer
+from typing import Any, NamedTuple
+
+from .. import _core, _errors
+from .._runtime import runtime
+
+OnFailure = Callable[[Exception], object]
+
+_NEVER = 1 << 63
+_MOST_IN_FLIGHT = 64 << 20
+
+
+class Ticket(NamedTuple):
+    """Lets the receiver attach a pool. Each descriptor is what ``DupFd`` returns."""
+
+    pool: Any
+    slot: Any = None  # keeps a spawned child's first messages alive
+
+
+class Destination:
+    """Nobody in particular. The message belongs to its sender, and values stay in the pickle,
+    since that may reach another machine or be loaded twice.
+    """
+
+    is_loader = False
+    least_value = _NEVER  # bytes from which a value or a pickle is worth a block
+
+    def takes(self, packer: _core.Packer, value: Any) -> bool:
+        """Add a value to the message, or return False to leave it in the pickle."""
+        return False
+
+    def pool_for_moves(self) -> _core.Pool | None:
+        """None leaves private storages to torch's own way."""
+        return runtime.open_sharing_pool() if runtime.moves_storages() else None
+
+    def owner_in(self, pool: _core.Pool) -> bytes | None:
+        return None
+
+    def reader_has(self, pool: _core.Pool) -> bool:
+        return False
+
+    def tickets(self, pools: list[_core.Pool]) -> list[Ticket]:
+        """A receiver fetches a pool through /proc, unless setuid has closed that way."""
+        lacking = [pool for pool in pools if not self.reader_has(pool)]
+        if not lacking or _core.is_open_to_its_user():
+            return []
+        return [Ticket(resource_sharer.DupFd(pool.fileno())) for pool in lacking]
+
+
+@dataclasses.dataclass(eq=False)
+class Channel(Destination):
+    """A pipe, as its writers know it. It owns the messages that they write."""
+
+    least_value = 64 << 10
+
+    pool: _core.Pool
+    owner: bytes
+    capacity: int  # the bytes that the kernel takes before it blocks a writer
+    is_logged: bool
+    # From an item, what the receiver is to get if it cannot open that item's message.
+    substitute: Callable[[Any], OnFailure] | None = None
+
+    def has_reader(self) -> bool:
+        """The pipe may live on without one, through a descriptor that was duplicated."""
+        try:
+            return self.pool.has_reader(self.owner)
+        except (_core.Shortage, OSError) as error:
+            _errors.raise_if_alarm(error)
+            return False
+
+    def takes(self, packer: _core.Packer, value: Any) -> bool:
+        is_large = value.nbytes >= self.least_value
+        return is_large and self.has_reader() and packer.copy_value(value, self.pool)
+
+    def pool_for_moves(self) -> _core.Pool | None:
+        return self.pool if runtime.moves_storages() else None
+
+    def owner_in(self, pool: _core.Pool) -> bytes | None:
+        return self.owner if self.has_reader() else None
+
+    def reader_has(self, pool: _core.Pool) -> bool:
+        return pool is self.pool
+
+    def padding(self, size: int) -> int:
+        """Makes the kernel hold a sender back, by filling the pipe in step with its values.
+
+        It is always far less than the values, which stock would have written there.
+        """
+        return min(size * self.capacity // _MOST_IN_FLIGHT, 2 * self.capacity)

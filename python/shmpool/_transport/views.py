@@ -1,0 +1,54 @@
+"""What the codec's plug-ins have in common, and how a received value becomes the receiver's own.
+
+A view is a tensor, a storage or a large value that travels beside the pickle. A value is a buffer,
+such as an array's, of which no later write on one side may show on the other.
+"""
+
+import pickle
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+from .. import _core
+from .._runtime import runtime
+
+T = TypeVar("T")
+
+REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+# A plug-in adds a view to the packer, and then pickles this before anything else. It is loaded as
+# that view.
+TOKEN = pickle.PickleBuffer(bytearray())
+
+_HARMLESS = ("builtins", "collections", "copyreg", "enum", "numpy", "pathlib", "re", "torch")
+_WORTH_KEEPING_IN_PLACE = 256 << 10
+# Each costs a fork some system calls. A loop has few at a time; one that collects them gets copies.
+_MOST_IN_PLACE = 16
+
+
+class _InPlace(list[weakref.ref[_core.Block]]):
+    """No weak callbacks, since a Ctrl-C that is raised inside one is lost."""
+
+
+def same(view: T) -> T:
+    return view
+
+
+def package_of(thing: object) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def is_users_code(function: object) -> bool:
+    """Whether it might change or free a buffer that has been pickled, and not yet been read."""
+    return package_of(getattr(function, "__objclass__", function)) not in _HARMLESS
+
+
+def as_value(block: _core.Block, size: int) -> memoryview | bytearray:
+    value = memoryview(block)[:size]
+    if size >= _WORTH_KEEPING_IN_PLACE:
+        in_place = runtime.part(_InPlace)
+        in_place[:] = [reference for reference in in_place if reference() is not None]
+        if len(in_place) < _MOST_IN_PLACE and block.make_private():
+            in_place.append(weakref.ref(block))
+            return value
+    return bytearray(value)

@@ -1,0 +1,346 @@
+"""Seeded programs that are right on stock torch. Each prints what its receiver sees.
+
+usage: random_programs.py FIRST_SEED LAST_SEED
+
+The sender makes a message only once the receiver has the one before, since stock may pickle late.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import multiprocessing
+import os
+import pickle
+import random
+import sys
+import weakref
+import zlib
+
+import numpy as np
+import torch
+
+FORK = multiprocessing.get_context("fork")
+LIBC = ctypes.CDLL(None)
+LIBC.malloc.restype = ctypes.c_void_p
+# In int32s: the longest inline pickle, a batch's array, a loan or a pipe's value, an array that is
+# used in place, and a copy that lets go of the GIL.
+THRESHOLDS = [size // 4 for size in (1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)]
+STEPS = 4
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Record:
+    parts: list
+
+
+class Finalized:
+    """Spoils its memory when it is dropped. Only the part arrives."""
+
+    def __init__(self, part, spoil):
+        self.part, self.spoil = part, spoil
+
+    def __getstate__(self):
+        return {"part": self.part, "spoil": None}
+
+    def __del__(self):
+        if self.spoil:
+            self.spoil()
+
+
+class Refilling:
+    """Pickles as a scratch array, which it fills first."""
+
+    def __init__(self, scratch, start, view):
+        self.scratch, self.start, self.view = scratch, start, view
+
+    def fill(self, start):
+        self.scratch[:] = np.arange(start, start + len(self.scratch))
+        return self.view(self.scratch)
+
+    def __reduce__(self):
+        return list, ([self.fill(self.start)],)
+
+
+class Generating(Refilling):
+    def __reduce__(self):
+        return list, (), None, (self.fill(self.start + step) for step in range(4))
+
+
+class Offering:
+    """Offers its bytes to protocol 5, and spoils them once they are pickled."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __reduce_ex__(self, protocol):
+        return bytes, (pickle.PickleBuffer(self.data) if protocol >= 5 else bytes(self.data),)
+
+    def __del__(self):
+        self.data[:] = bytes(len(self.data))
+
+
+class Sender:
+    def __init__(self, seed):
+        self.seed, self.kept = seed, {}
+
+    def __call__(self, step):
+        self.chance = random.Random(f"{self.seed} {step}")
+        return self.container(2)
+
+    def count(self):
+        chance = self.chance
+        near = chance.choice(THRESHOLDS) * chance.choice([1, 1, 2]) + 8 * chance.randint(-2, 2)
+        return chance.choice([near, near, near, 8 * chance.randint(1, 50)])
+
+    def array(self):
+        start = self.chance.randrange(1 << 20)
+        return np.arange(start, start + self.count(), dtype=np.int32)
+
+    def tensor(self):
+        start = self.chance.randrange(1 << 20)
+        return torch.arange(start, start + self.count(), dtype=torch.int32)
+
+    def container(self, depth):
+        chance = self.chance
+        parts = [
+            self.container(depth - 1) if depth and chance.random() < 0.25 else self.part()
+            for _ in range(chance.randint(1, 3))
+        ]
+        kinds = [list, tuple, Record, lambda _: Pair(parts, 0), lambda _: dict(enumerate(parts))]
+        return chance.choice(kinds)(parts)
+
+    def part(self):
+        kinds = [name for name in dir(self) if name.startswith("make_")]
+        return getattr(self, self.chance.choice(kinds))()
+
+    def views(self, whole):
+        """Of an array or a tensor."""
+        rows = whole.reshape(-1, 8)
+        return self.chance.choice(
+            [
+                lambda: [whole],
+                lambda: [whole, whole],
+                lambda: [whole[:-1], whole[1:]],
+                lambda: [whole[: len(whole) // 2], whole[len(whole) // 2 :]],
+                lambda: [rows.T],
+                lambda: [rows[:, 3]],
+                lambda: [rows[:-1, 0], rows[1:, 0]],
+                lambda: [whole[:-1], Refilling(self.array(), 0, np.asarray), whole[1:]],
+            ]
+        )()
+
+    def either(self):
+        return self.chance.choice([np.ndarray.view, torch.from_numpy])
+
+    def make_tensors(self):
+        return self.views(self.tensor())
+
+    def make_arrays(self):
+        return self.views(self.either()(self.array()))
+
+    def make_array_beside_its_tensor(self):
+        tensor = self.tensor()
+        return [tensor.numpy(), *self.views(tensor)]
+
+    def make_tensor_beside_its_array(self):
+        array = self.array()
+        return [torch.from_numpy(array), array, torch.from_numpy(array)]
+
+    def make_collated(self):
+        return self.views(torch.utils.data.default_collate([self.tensor()] * 2).view(-1))
+
+    def make_unusual_array(self):
+        array = self.array()
+        return self.chance.choice(
+            [
+                lambda: array.astype(">i4"),
+                lambda: array.astype("datetime64[s]"),
+                lambda: array.view([("a", "i2"), ("b", "u2")]),
+                lambda: array.reshape(2, 4, -1).transpose(1, 0, 2),
+                lambda: array[::-1],
+                lambda: np.broadcast_to(array, (2, len(array))),
+                lambda: np.frombuffer(array.tobytes(), np.int32),
+                lambda: np.ma.masked_less(array, array[3]),
+                lambda: array.view(np.recarray),
+                lambda: array[:500].astype(object),
+            ]
+        )()
+
+    def make_bytes(self):
+        kind = self.chance.choice([bytes, bytearray, lambda data: Offering(bytearray(data))])
+        return kind(self.array().tobytes())
+
+    def make_kept_and_refilled(self):
+        fresh = self.array()
+        kept = self.kept.setdefault(self.chance.randrange(2), fresh)
+        kept += 1
+        return self.either()(kept)
+
+    def make_c_buffer(self):
+        model = self.array()
+        address = LIBC.malloc(model.nbytes)
+        array = np.ctypeslib.as_array((ctypes.c_int32 * len(model)).from_address(address))
+        array[:] = model
+
+        def free():
+            ctypes.memset(address, 255, model.nbytes)
+            LIBC.free(ctypes.c_void_p(address))
+
+        return Finalized(self.either()(array), free)
+
+    def make_spoiled_when_dropped(self):
+        array = self.array()
+        part, spoil = self.either()(array[:]), functools.partial(array.fill, -1)
+        if self.chance.random() < 0.5:
+            return Finalized(part, spoil)
+        weakref.finalize(part, spoil)
+        return part
+
+    def make_refilling(self):
+        scratch, view = self.array(), self.either()
+        if self.chance.random() < 0.3:
+            scratch = self.kept.setdefault("scratch", scratch)
+        if self.chance.random() < 0.3:
+            return Generating(scratch, 7, view)
+        if self.chance.random() < 0.3:
+            view = functools.partial(overlapping, view)
+        return [Refilling(scratch, 1000 * number, view) for number in range(4)]
+
+
+def overlapping(view, array):
+    whole = view(array)
+    return whole[:-1], whole[1:]
+
+
+def leaves(item):
+    if isinstance(item, Record | Finalized):
+        item = vars(item)
+    if isinstance(item, dict | list | tuple):
+        parts = item.values() if isinstance(item, dict) else item
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [item]
+
+
+def described(leaf):
+    if isinstance(leaf, torch.Tensor):
+        return "tensor", leaf.dtype, tuple(leaf.shape), zlib.crc32(leaf.numpy().tobytes())
+    if isinstance(leaf, np.ndarray):
+        data = repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes()
+        form = leaf.dtype, leaf.shape, leaf.strides, leaf.flags.writeable, leaf.flags.aligned
+        return type(leaf).__name__, *form, zlib.crc32(data)
+    return type(leaf).__name__, zlib.crc32(leaf) if isinstance(leaf, bytes | bytearray) else leaf
+
+
+def add(number, leaf):
+    is_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "i" and leaf.flags.writeable
+    if is_numbers or isinstance(leaf, torch.Tensor):
+        leaf += number
+
+
+def serve(make, orders, send):
+    while (step := orders.recv()) is not None:
+        send(make(step))
+
+
+@contextlib.contextmanager
+def from_a_process(kind, make):
+    orders, theirs = FORK.Pipe()
+    queue = None if kind == "Pipe" else getattr(FORK, kind)()
+    child = FORK.Process(target=serve, args=(make, theirs, queue.put if queue else theirs.send))
+    child.start()
+    theirs.close()
+    try:
+        yield lambda step: (orders.send(step), (queue.get if queue else orders.recv)())[1]
+    finally:
+        orders.send(None)
+        child.join()
+
+
+@contextlib.contextmanager
+def from_a_loader(in_collate, make):
+    turn = FORK.Semaphore(0)
+
+    def wait_and_make(step):
+        turn.acquire()
+        return make(step)
+
+    class Steps:
+        def __len__(self):
+            return STEPS
+
+        def __getitem__(self, step):
+            return step if in_collate else wait_and_make(step)
+
+    collate = wait_and_make if in_collate else lambda sample: sample
+    options = {"num_workers": 1, "multiprocessing_context": FORK, "timeout": 60}
+    batches = iter(torch.utils.data.DataLoader(Steps(), None, collate_fn=collate, **options))
+    yield lambda _: (turn.release(), next(batches))[1]
+
+
+@contextlib.contextmanager
+def from_tasks(kind, make):
+    global make_in_task
+    make_in_task = make
+    if kind == "Pool":
+        with FORK.Pool(1) as pool:
+            yield lambda step: pool.apply(task, (step,))
+    else:
+        with concurrent.futures.ProcessPoolExecutor(1, FORK) as executor:
+            yield lambda step: executor.submit(task, step).result()
+
+
+def task(step):
+    return make_in_task(step)
+
+
+def answer(parts):
+    for leaf in parts:
+        add(100, leaf)
+    return parts
+
+
+CARRIERS = [
+    *[functools.partial(from_a_loader, in_collate) for in_collate in (True, True, True, False)],
+    *[functools.partial(from_a_process, kind) for kind in ("Pipe", "Queue", "SimpleQueue")],
+    *[functools.partial(from_tasks, kind) for kind in ("Pool", "executor")],
+]
+
+
+def run(seed):
+    chance, kept = random.Random(seed), []
+
+    def show(event, parts):
+        for place, leaf in enumerate(parts):
+            print(seed, event, place, *described(leaf))
+
+    with chance.choice(CARRIERS)(Sender(seed)) as receive, from_a_process("Pipe", answer) as ask:
+        for step in range(STEPS):
+            parts = leaves(receive(step))
+            show(f"received {step}", parts)
+            add(1, chance.choice(parts))
+            if chance.random() < 0.3:
+                show(f"sent on {step}", ask(parts))
+            if chance.random() < 0.3:
+                sys.stdout.flush()
+                if (pid := os.fork()) == 0:
+                    answer(parts)
+                    os._exit(0)
+                assert os.waitpid(pid, 0)[1] == 0
+            show(f"written {step}", parts)
+            kept += [leaf for leaf in parts if chance.random() < 0.5]
+            sys.stdout.flush()
+    show("kept", kept)
+    sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    gc.freeze()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        run(seed)

@@ -1,9 +1,12 @@
 """Small seeded training jobs that never name shmpool. Usage: jobs.py NAME
 
+START_METHOD in the environment says how their loaders start workers.
+
 Each prints a digest of its batches and final weights, the pool's allocations for each batch, and
 the number of blocks in the sharing pool.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -148,6 +151,14 @@ def datasets():
     return model
 
 
+def each(transform, rows):
+    return [transform(row) for row in rows]
+
+
+def unchanged(batch):
+    return batch
+
+
 def torchvision():
     from torchvision import tv_tensors
     from torchvision.transforms import v2
@@ -156,9 +167,7 @@ def torchvision():
     image = tv_tensors.Image(torch.rand(3, 16, 16))
     boxes = tv_tensors.BoundingBoxes([[1, 2, 9, 12]], format="XYXY", canvas_size=(16, 16))
     samples = [(image, boxes, tv_tensors.Mask(image[0] > 0.5))] * 32
-    loader = DataLoader(
-        samples, 4, num_workers=2, collate_fn=lambda rows: [transform(r) for r in rows]
-    )
+    loader = DataLoader(samples, 4, num_workers=2, collate_fn=functools.partial(each, transform))
 
     def parts(batch):
         last = batch[-1][1]
@@ -207,7 +216,7 @@ def tensordict():
     from tensordict import TensorDict
 
     data = TensorDict({"x": torch.rand(64, 8), "more": {"y": torch.arange(64)}}, batch_size=[64])
-    loader = DataLoader(data, 8, shuffle=True, num_workers=2, collate_fn=lambda batch: batch)
+    loader = DataLoader(data, 8, shuffle=True, num_workers=2, collate_fn=unchanged)
     return fit(loader, 8, lambda batch: (batch["x"], batch["more", "y"], batch.batch_size))
 
 
@@ -257,7 +266,12 @@ class Torque(nn.Module):
         return self.layer(angle[..., None]).tanh()
 
 
+def choose_start_method():
+    torch.multiprocessing.set_start_method(os.environ.get("START_METHOD", "fork"), force=True)
+
+
 def rank(number, meeting_point):
+    choose_start_method()
     torch.manual_seed(0)
     torch.distributed.init_process_group(
         "gloo", f"file://{meeting_point}", rank=number, world_size=2
@@ -278,4 +292,6 @@ if __name__ == "__main__":
     elif name == "mp.spawn":
         torch.multiprocessing.spawn(rank, arguments, nprocs=2)
     else:
+        if name != "torchrl":  # which chooses for itself
+            choose_start_method()
         report(globals()[name]())

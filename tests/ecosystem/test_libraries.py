@@ -1,27 +1,31 @@
 import json
 import re
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jupyter_client.manager import start_new_kernel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shmpool
-from support import MIB, TESTS, Made, Unloadable, pattern, python
+from support import MIB, TESTS, Made, Unloadable, pattern, python, unchanged
 
 JOBS = Path(__file__).with_name("jobs.py")
 LIBRARIES = (
     "lightning transformers collators datasets torchvision geometric monai tensordict torchdata"
 )
 LOCAL = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+METHODS = pytest.mark.parametrize("method", ["fork", "forkserver"])
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(700)
 
 
-def compare(command, ranks=1, use="per_batch"):
+def compare(command, ranks=1, use="per_batch", method="fork"):
     def results(value):
-        out, _ = python(*command(value), env=LOCAL | {"SHMPOOL": value})
+        variables = LOCAL | {"SHMPOOL": value, "START_METHOD": method}
+        out, _ = python(*command(value), env=variables, timeout=300)
         found = [json.loads(line) for line in re.findall("^RESULT (.*)", out, re.MULTILINE)]
         assert len(found) == ranks
         return sorted(found, key=lambda result: result["digest"])
@@ -31,20 +35,22 @@ def compare(command, ranks=1, use="per_batch"):
         assert stock[use] == 0 and pooled[use] >= 1
 
 
+@METHODS
 @pytest.mark.parametrize("name", LIBRARIES.split())
-def test_same_batches_and_weights_through_the_pool(name):
-    compare(lambda _: [JOBS, name])
+def test_same_batches_and_weights_through_the_pool(name, method):
+    compare(lambda _: [JOBS, name], method=method)
 
 
 def test_torchrl_collects_the_same_rollouts_through_the_sharing_pool():
     compare(lambda _: [JOBS, "torchrl"], use="shared_blocks")
 
 
+@METHODS
 @pytest.mark.parametrize("launcher", ["torchrun", "mp.spawn"])
-def test_ddp_gives_the_same_batches_and_weights_through_the_pool(launcher, tmp_path):
+def test_ddp_gives_the_same_batches_and_weights_through_the_pool(launcher, method, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     start = torchrun if launcher == "torchrun" else []
-    compare(lambda value: [*start, JOBS, launcher, tmp_path / value], ranks=2)
+    compare(lambda value: [*start, JOBS, launcher, tmp_path / value], ranks=2, method=method)
 
 
 @pytest.mark.usefixtures("pool")
@@ -69,6 +75,55 @@ def test_torchdata_state_that_cannot_be_pickled_raises():
     dataset.state_dict, dataset.load_state_dict = lambda: {"f": lambda: 0}, print
     with pytest.raises(Exception, match="pickle"):
         iter(StatefulDataLoader(dataset, None, num_workers=1, timeout=60))
+
+
+class Resumable:
+    """Its state is too large for a pipe, and its array for a copy in each worker."""
+
+    def __init__(self):
+        self.array, self.pickles, self.seen = np.arange(MIB), 0, np.zeros(MIB, bool)
+
+    def __getstate__(self):
+        self.pickles += 1
+        return vars(self)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.seen[index] = True
+        return int(self.array[index]), np.flatnonzero(self.seen).tolist(), self.pickles
+
+    def state_dict(self):
+        return {"seen": self.seen.tobytes()}
+
+    def load_state_dict(self, state):
+        self.seen[:] = np.frombuffer(state["seen"], bool)
+
+
+@pytest.mark.usefixtures("pool")
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_torchdata_pickles_its_dataset_once_and_gives_each_worker_its_own_state(method):
+    options = {"num_workers": 2, "multiprocessing_context": method, "collate_fn": unchanged}
+    first, resumed = (StatefulDataLoader(Resumable(), None, **options) for _ in range(2))
+    batches = iter(first)
+    assert [next(batches), next(batches)] == [(0, [0], 1), (1, [1], 1)]
+    resumed.load_state_dict(first.state_dict())
+    assert list(resumed) == [(n, list(range(n % 2, n + 1, 2)), 1) for n in range(2, 8)]
+
+
+@pytest.mark.usefixtures("pool")
+def test_torchdata_waits_once_for_its_busy_workers(monkeypatch):
+    def make(index):
+        time.sleep(100 * (index >= 4))
+
+    batches = iter(StatefulDataLoader(Made(make, 99), None, num_workers=4, collate_fn=unchanged))
+    assert [next(batches) for _ in range(4)] == [None] * 4
+    waits, kind, join = [], type(batches._workers[0]), type(batches._workers[0]).join
+    monkeypatch.setattr(kind, "join", lambda self, wait: waits.append(wait) or join(self, wait))
+    time.sleep(0.3)
+    batches._shutdown_workers()
+    assert waits[0] > 0 and waits[1:4] == [0, 0, 0]
 
 
 CELL = """

@@ -73,6 +73,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("wait_for_slot", &wait_for_slot);
   module.def("is_open_to_its_user", &os::is_open_to_its_user);
   bind_limits(module);
+  bind_plain_lists(module);
   bind_storages(module);
   bind_pool(module);
   bind_packer(module);

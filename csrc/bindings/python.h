@@ -113,6 +113,7 @@ struct AddressedHandle {
 using PoolClass = py::class_<Pool, std::shared_ptr<Pool>>;
 
 void bind_limits(py::module_& module);
+void bind_plain_lists(py::module_& module);
 void bind_monitor(py::module_& module, PoolClass& pool);
 void bind_worker_memory(py::module_& module);
 void bind_pool(py::module_& module);

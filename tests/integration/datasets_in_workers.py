@@ -132,6 +132,33 @@ def records(draw, _):
     return [draw.randbytes(size), bytearray(size), objects, Offering(draw.randbytes(size))]
 
 
+def long_list(draw, _):
+    odd = [
+        None,
+        True,
+        -0.0,
+        1 << 70,
+        "\ud800",
+        (),
+        (1, (2,)),
+        np.int8(3),
+        bytearray(1),
+        [1],
+        Path(),
+    ]
+    items = [(f"{n}.jpg", n) if n % 3 else str(n) for n in range(draw.choice([4095, 4096, 5000]))]
+    items[draw.randrange(len(items))] = draw.choice(odd)
+    return Twice(items)
+
+
+class Twice:
+    def __init__(self, items):
+        self.items, self.again = items, {"items": items}
+
+    def __repr__(self):
+        return digest(ascii([self.items, self.items is self.again["items"]]).encode())
+
+
 def table(draw, _):
     import pandas as pd
     import pyarrow as pa
@@ -142,6 +169,7 @@ def table(draw, _):
 
 
 KINDS = [view, view, view, subclass, overlapping, memmap, memmap, refilled, tensors, records]
+KINDS += [long_list]
 
 
 def digest(data):

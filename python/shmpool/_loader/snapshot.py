@@ -6,6 +6,7 @@ descriptors, are lifted out of the pickle and sent to each worker by itself.
 """
 
 import contextlib
+import marshal
 import os
 import pickle
 import socket
@@ -113,11 +114,36 @@ class _Part(NamedTuple):
     number: int
 
 
-class _Pickler(reduction.ForkingPickler):
-    """Not ``persistent_id``, which is called for every string and number too."""
+class _Marshalled:
+    """A long list of plain values, such as paths and labels.
 
+    Most of pickle's time would go into noting each item, in case it meets that item again.
+    """
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return marshal.loads, (marshal.dumps(self._items),)
+
+
+class _LongLists:
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[list[Any], _Marshalled | None]] = {}
+
+    def __call__(self, items: list[Any]) -> _Marshalled | None:
+        if id(items) not in self._seen:
+            self._seen[id(items)] = (
+                items,
+                _Marshalled(items) if _core.is_plain_list(items) else None,
+            )
+        return self._seen[id(items)][1]
+
+
+class _Pickler(reduction.ForkingPickler):
     def __init__(self, output: _Output) -> None:
         super().__init__(output)
+        self.persistent_id = _core.for_long_lists(_LongLists())  # type: ignore[method-assign, assignment]
         self.parts: list[Any] = []
         self.latest: object = None  # if pickling fails, this is what it failed at
         self._arrays = arrays.Reducer(output.store)
@@ -158,6 +184,9 @@ class _Unpickler(pickle.Unpickler):
             _Copy.__name__: lambda start, stop: copies[start:stop],
             _Part.__name__: snapshot.parts.__getitem__,
         }
+
+    def persistent_load(self, items: Any) -> Any:
+        return items
 
     def find_class(self, module: str, name: str) -> Any:
         return self._own[name] if module == __name__ else super().find_class(module, name)

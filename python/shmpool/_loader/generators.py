@@ -30,6 +30,8 @@ class Unseeded:
 
 def import_numpy_random() -> None:
     """Torch's worker loop imports it, which would take a forked worker longer than the fork."""
-    if "numpy.random" not in sys.modules:
-        random = importlib.import_module("numpy.random")
+    is_new = "numpy.random" not in sys.modules
+    # This also waits for a thread that is importing it. A fork would wait for that thread for ever.
+    random = importlib.import_module("numpy.random")
+    if is_new:
         Unseeded(lambda: pickle.dumps(random.get_state(legacy=False)), random.seed)

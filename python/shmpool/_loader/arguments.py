@@ -13,7 +13,9 @@ from .._runtime import runtime
 from . import collector, snapshot
 
 # They are pickled together, since the functions may refer to the dataset.
-COMMON = ("dataset", "collate_fn", "init_fn")
+_COMMON = ("dataset", "collate_fn", "init_fn")
+# From torch 2.14 on, the dataset comes in a list, which the worker empties.
+_HOLDER = "dataset_holder"
 
 
 class Common:
@@ -45,8 +47,11 @@ class Arguments(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         child, own = context.get_spawning_popen(), dict(self)
-        values = {name: own.pop(name) for name in COMMON}
-        taken = self._common.snapshot_for(child, values) if _pickles_as_stock(child) else None
+        if own.get(_HOLDER):
+            own["dataset"], own[_HOLDER] = own[_HOLDER][0], None
+        taken = None
+        if "dataset" in own and _pickles_as_stock(child):
+            taken = self._common.snapshot_for(child, {name: own.pop(name) for name in _COMMON})
         if taken is None:
             return dict, (dict(self),)
         file = _sealed.create("shmpool-arguments")
@@ -77,4 +82,7 @@ def _load(*duplicates: Any) -> dict[str, Any]:
     file, pickled, copies = (ReadableFile(each.detach()) for each in duplicates)
     with collector.paused_for_loading():
         own, parts = pickle.load(_sealed.read(file))
-        return {**own, **snapshot.load(snapshot.Snapshot(pickled, copies, parts))}
+        arguments = {**own, **snapshot.load(snapshot.Snapshot(pickled, copies, parts))}
+    if _HOLDER in arguments:
+        arguments[_HOLDER] = [arguments.pop("dataset")]
+    return arguments

@@ -19,7 +19,7 @@ from .. import _core, _descriptor, _errors
 from .._diagnostics.epochs import Epochs, UnusedPoolNotice
 from .._runtime import runtime
 from . import collector, ending, fork_server, generators, worker
-from .arguments import COMMON, Arguments, Common
+from .arguments import Arguments, Common
 from .inbox import Inbox
 from .link import Iterators, Link
 
@@ -145,7 +145,7 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     arguments = dict(zip(runtime.part(_Parameters)[loop], process._args, strict=False))
     is_all_named = len(arguments) == len(process._args)
     arguments.update(process._kwargs)
-    if not is_all_named or any(name not in arguments for name in (*worker.ARGUMENTS, *COMMON)):
+    if not is_all_named or any(name not in arguments for name in worker.ARGUMENTS):
         return None
     link, iterators = None, runtime.part(Iterators)
     for iterator in iterators.alive():
@@ -162,13 +162,13 @@ def take_over(process: Any) -> tuple[Link, int] | None:
     arguments.update(data_queue=None, done_event=None)
     if (method := _start_method(process)) == "fork":
         generators.import_numpy_random()
-    else:
+    elif runtime.patched_groups.get("launch"):
         common = runtime.part(_Starting).pop(link, None) or Common()
         if worker_id + 1 < arguments.get("num_workers", 0):
             runtime.part(_Starting)[link] = common
         arguments = Arguments(arguments, common)
-    if method == "forkserver":
-        fork_server.ensure_running()
+        if method == "forkserver":
+            fork_server.ensure_running()
     process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}
     return link, worker_id
 

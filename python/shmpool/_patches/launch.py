@@ -9,6 +9,9 @@ PATCHES = (
         _SERVER + "._preload_modules",
         None,
         "Has one more module while a loader starts the fork server, which then imports torch.",
-        within(_SERVER + ".", "_forkserver_pid"),
+        (
+            _SERVER + "._forkserver_pid",
+            *within("multiprocessing.popen_", "forkserver:Popen#_fds spawn_posix:Popen#_fds"),
+        ),
     ),
 )

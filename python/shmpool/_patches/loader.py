@@ -15,6 +15,8 @@ PATCHES = (
         "Decides, once for each iterator, whether it uses the pool.",
         (
             *within(_BASE_ITERATOR + "#", "_num_workers _dataset _pin_memory _timeout"),
+            _BASE_ITERATOR + "#_auto_collation",
+            *within(_ITERATOR + "#", "_workers _index_queues"),
             *(f"torch.utils.data._utils.worker:_worker_loop#{name}" for name in worker.ARGUMENTS),
             *within(_ITERATOR + "#", "_worker_result_queue _workers_done_event"),
             *([_ITERATOR + "#_in_order"] if _compat.exists(_LOADER + "#in_order") else []),

@@ -1,4 +1,4 @@
-"""What the counters behind `shmpool status` cost, on the smallest batches.
+"""What the counters behind `shmpool status` and `epoch_report` cost, on the smallest batches.
 
 The cost is far below the machine's drift. So one loader's workers switch their counters on and off
 every few batches, and each such turn is compared with the next.
@@ -12,7 +12,10 @@ from torch.utils.data import DataLoader, default_collate
 
 import shmpool
 from measure import isolated, read_every_page
+from report import table
 from shmpool._diagnostics.clock import Clock
+from shmpool._diagnostics.vitals import Gauges
+from shmpool._loader.worker import _Worker
 from workloads import TRANSPORT, Repeated
 
 WORKLOAD = TRANSPORT["tokens"]
@@ -25,20 +28,23 @@ class Alternating:
     """Default collate, in a worker that counts in every other turn."""
 
     def __init__(self) -> None:
-        self.calls, self.switches = 0, (Clock.switch, lambda _clock, _activity: None)
+        self.calls = 0
+        self.counting = Clock.switch, Gauges.read, _Worker._follow
+        self.idle = (lambda _clock, _activity: None), (lambda *_: None), (lambda _, task: task)
 
     def __call__(self, samples: list[Any]) -> Any:
         turn, place = divmod(self.calls, TURN // WORKERS)
         if place == 0:
-            Clock.switch = self.switches[turn % 2]
+            Clock.switch, Gauges.read, _Worker._follow = self.idle if turn % 2 else self.counting
         self.calls += 1
         return default_collate(samples)
 
 
-def measure() -> dict[str, float]:
-    """The share of batches a second that is lost, and twice its standard error."""
+def main() -> None:
     costs = [isolated(cost) for _ in range(PROCESSES)]
-    return {"cost": statistics.mean(costs), "error": 2 * statistics.stdev(costs) / PROCESSES**0.5}
+    mean, error = statistics.mean(costs), 2 * statistics.stdev(costs) / PROCESSES**0.5
+    heads = ["Batches a second that are lost", "Twice the standard error"]
+    print(table(heads, [[f"{mean:.1%}", f"{error:.1%}"]]))
 
 
 def cost() -> float:
@@ -53,3 +59,7 @@ def cost() -> float:
     turns = [last - first for first, last in zip(firsts, lasts, strict=True)]
     pairs = zip(turns[::2], turns[1::2], strict=True)
     return 1 - statistics.median(without / counted for counted, without in pairs)
+
+
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,8 @@ ALONE = {
     "holds": "Many kept tensors",
     "records": "SharedList",
     "starts": "Starting workers",
+    "watching": "Diagnostics",
+    "counters": "A worker's counters",
 }
 
 

@@ -1,4 +1,4 @@
-"""Train a small CNN on a folder of JPEG photos. Plain PyTorch: nothing here knows of shmpool.
+"""Train a small CNN on a folder of JPEG photos. Plain PyTorch, but for one line of figures.
 
     SHMPOOL=1 python examples/train_photos.py [FOLDER]
 
@@ -17,6 +17,8 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+
+import shmpool
 
 
 class Photos(Dataset[tuple[torch.Tensor, int]]):
@@ -69,6 +71,9 @@ def train(photos: Photos, epochs: int) -> None:
             optimizer.step()
             losses.append(loss.item())
         print(f"epoch {epoch}: loss {np.mean(losses):.8f} in {time.perf_counter() - began:.1f} s")
+        # It is None while the pool is off. dataclasses.asdict(report) suits TensorBoard or W&B.
+        if report := shmpool.epoch_report(loader):
+            print(f"  waited {report.waited_seconds:.1f} s for {report.batches} batches")
 
 
 def main() -> None:

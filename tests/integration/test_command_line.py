@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from shmpool._cli import doctor
 from support import MIB, after, python, run, small_shm
 
 
@@ -17,8 +18,11 @@ def test_doctor_fits_a_screen_and_ends_in_a_verdict():
 
 def test_doctor_reports_the_limits_and_settings_in_force():
     within = [*small_shm(), *after("ulimit -n 300")]
-    out, _ = python("-m", "shmpool", "doctor", "--json", env={"SHMPOOL_SIZE": "8m"}, within=within)
+    env = {"SHMPOOL_SIZE": "8m", "SHMPOOL_MAXSIZE": "1g"}
+    out, err = python("-m", "shmpool", "doctor", "--json", env=env, within=within)
     report = json.loads(out)
+    assert err == "" and report["unknown_variables"] == ["SHMPOOL_MAXSIZE"]
+    assert "Did you mean SHMPOOL_MAX_SIZE?" in doctor.render(report)
     assert report["ok"] and report["variable_takes_effect"] and report["descriptor_limit"] == 300
     assert (report["dev_shm"]["size"], report["settings"]["size"]) == (64 * MIB, 8 * MIB)
 

@@ -11,6 +11,7 @@ import shmpool
 from support import MIB, items
 
 GROWING = "private memory keeps growing"
+RECORDS = []
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
@@ -34,12 +35,19 @@ def fill_the_pool(*_):
     return torch.ones(2 * MIB, dtype=torch.uint8)
 
 
+def read_a_list(_, index):
+    """Reading an object writes to its count of references, which copies its page."""
+    return sum(map(len, RECORDS[index * 1000 : (index + 1) * 1000]))
+
+
 def warnings_in_a_job_that_does(work, batches, diagnose):
     def make(index):
         time.sleep(0.04)
         return index, work(kept, index)
 
     kept = []
+    if work is read_a_list:
+        RECORDS.extend(b"x" * (4000 + number % 2) for number in range(1000 * batches))
     os.environ["SHMPOOL_DIAGNOSE"] = diagnose
     shmpool.enable(size="4MiB")
     with Warnings() as warnings:
@@ -73,8 +81,8 @@ def test_leak_is_warned_of_once_and_a_healthy_job_is_not():
 @pytest.mark.long
 @pytest.mark.parametrize(
     "case",
-    [(leak_tensors, "on", 1), (leak, "off", 0), (fill_the_pool, "on", 0)],
-    ids=["tensors", "diagnosis_off", "shared_pages"],
+    [(leak_tensors, "on", 1), (leak, "off", 0), (fill_the_pool, "on", 0), (read_a_list, "on", 1)],
+    ids=["tensors", "diagnosis_off", "shared_pages", "copied_dataset"],
 )
 def test_only_private_growth_is_warned_of_and_only_with_diagnosis_on(case):
     side_by_side([case], 300)

@@ -25,7 +25,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 def status(*arguments):
-    """In this process, since a new interpreter takes seconds to import torch."""
+    """In this process, which is quicker than in a new interpreter."""
     out, err = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
     handler = signal.getsignal(signal.SIGPIPE)
     with pytest.MonkeyPatch.context() as patch:
@@ -186,6 +186,8 @@ def test_pid_of_another_user_gets_one_line(job):
     assert child.exitcode == 0
 
 
-def test_command_runs_by_itself(job):
-    out, err = python("-m", "shmpool", "status", job[0])
-    assert err == "" and "worker 1" in out
+def test_command_runs_by_itself_and_without_torch(job):
+    out, err = python("-X", "importtime", "-m", "shmpool", "status", job[0])
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
+    assert "worker 1" in out and all(line.startswith("import time:") for line in err.splitlines())
+    assert "psutil" in imported and not imported & {"torch", "numpy"}

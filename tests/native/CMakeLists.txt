@@ -11,7 +11,7 @@ add_compile_options(-g1 -Werror -U_FORTIFY_SOURCE)
 link_libraries(pthread ${CMAKE_DL_LIBS})
 
 # What needs torch or Python is tested from Python.
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols|collate_blocks|housekeeping)\\.cpp$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols|collate_blocks)\\.cpp$")
 
 function(wrap target)
   list(TRANSFORM ARGN PREPEND "LINKER:--wrap=")
@@ -37,10 +37,10 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(strided|snapshot)\\.cpp$")
-sanitized(tsan thread thread_test.cpp arena_test.cpp)
+sanitized(tsan thread thread_test.cpp arena_test.cpp housekeeping_test.cpp)
 
 # The pool calls back at every basic block, which is where the soak kills it.
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(worker_memory/[^/]*|libc_heap\\.cpp)$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(worker_memory/[^/]*|(libc_heap|housekeeping)\\.cpp)$")
 add_library(traced OBJECT ${SHMPOOL_SOURCES})
 target_compile_options(traced PRIVATE -O1 -fsanitize-coverage=trace-pc)
 add_executable(soak soak.cpp fate.cpp $<TARGET_OBJECTS:traced>)

@@ -4,8 +4,8 @@ import re
 import numpy as np
 import pytest
 
-from shmpool import _config
-from support import MIB
+from shmpool import _config, _log
+from support import MIB, ROOT
 
 GIB = 1024 * MIB
 
@@ -77,3 +77,28 @@ def test_default_size_yields_to_max_size_but_a_given_one_does_not():
     assert _config.resolve(max_size="8m").size == 8 * MIB
     with pytest.raises(ValueError, match="size='9m' is more than max_size='8m'"):
         _config.resolve("9m", "8m")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("SHMPOOL_MAXSIZE", "Did you mean SHMPOOL_MAX_SIZE?"),
+        ("SHMPOOL_DIRECTORY", "Did you mean SHMPOOL_DIR?"),
+        ("shmpool_log", "Did you mean SHMPOOL_LOG?"),
+        ("SHMPOOL_QUEUE", "Did you mean SHMPOOL_QUEUES?"),
+        ("SHMPOOL_XYZ", "The settings are SHMPOOL_SIZE, "),
+    ],
+)
+def test_unknown_variable_is_warned_of_once_with_the_nearest_name(name, words, monkeypatch, caplog):
+    monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("SHMPOOL_TEST_LIMITER", "true")
+    monkeypatch.setattr(_log.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(_log.logger, "propagate", False)
+    assert _config.resolve() == _config.resolve()
+    [warning] = caplog.messages
+    assert name in warning and words in warning
+
+
+def test_list_of_variables_is_that_of_the_reference():
+    documented = re.findall(r"\| `(SHMPOOL_\w+)` \|", (ROOT / "docs/reference.md").read_text())
+    assert set(documented) | {"SHMPOOL_QUEUES"} == set(_config.VARIABLES)

@@ -103,9 +103,10 @@ class _Cores:
         cpu = (totals.user_cpu_seconds + totals.system_cpu_seconds) / self._seconds
         self._used = cpu + figures.trainer_cpu / totals.seconds
         self._are_all_used = self._used > 0.8 * self._count
-        self._is_throttled = figures.throttled > 0.2 * self._seconds
+        span = sum(each.span for each in vitals)  # of the readings, which lag behind the epoch
+        self._is_throttled = sum(each.throttled for each in vitals) > 0.2 * span > 0
+        self._did_wait = self._is_throttled or sum(each.core_wait for each in vitals) > 0.2 * span
         wait = max(totals.core_wait_seconds, figures.throttled)
-        self._did_wait = wait > 0.2 * self._workers * self._seconds
         self._wait = f"workers waited {wait:.1f} s for a core"
 
     def about_affinity(self) -> str | None:

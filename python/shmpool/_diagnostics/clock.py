@@ -20,10 +20,10 @@ _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 class Clock:
     """Notes each change of activity in the pool's header, and adds up the times of an epoch."""
 
-    def __init__(self, member: _core.Member, log: bool) -> None:
+    def __init__(self, pool: _core.Pool, member: _core.Member, log: bool) -> None:
         self.member, self._log = member, log
         self.batch = -1
-        self._gauges = Gauges()
+        self._gauges = Gauges(pool.count_slots)
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
         self._first_sample_at = 0

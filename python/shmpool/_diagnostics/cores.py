@@ -3,7 +3,6 @@
 import ctypes
 import os
 import sys
-from pathlib import PurePosixPath
 
 from .._errors import ignoring
 from . import proc
@@ -41,8 +40,8 @@ def _cpu_cgroups() -> list[str]:
             mount, path = "/cpu", place
         elif not controllers and not mount:
             path = place
-    groups = [PurePosixPath(path), *PurePosixPath(path).parents]
-    return [f"{ROOT}/sys/fs/cgroup{mount}{group}" for group in groups]
+    names = path.rstrip("/").split("/")
+    return [f"{ROOT}/sys/fs/cgroup{mount}{'/'.join(names[:n])}" for n in range(len(names), 0, -1)]
 
 
 def _quota_of(group: str) -> float:

@@ -4,30 +4,24 @@ The kernel's answer, in ``smaps``, takes about 25 ms for each GiB, and the proce
 nothing meanwhile. So this looks at a fixed sample of pages, a few microseconds at a time.
 """
 
-import dataclasses
+import math
 import mmap
 import os
 import re
-import sys
+import time
+from array import array
 
 from .._errors import ignoring
 from . import proc
 
 _PAGE = mmap.PAGESIZE
-_RUN = 32  # pages in one probe
+_RUN = 16  # pages in one probe
 _MOST_PROBES = 1024
 _SMALLEST_MAPPING = 256 << 10
 _WRITABLE = re.compile(rb"\n([0-9a-f]+)-([0-9a-f]+) rw.p")
 # The top byte of an entry in pagemap, for a page that is present and belongs to no file.
 _SHARED, _OWN = 0x80, 0x81
 _KNOWN_BITS = bytes(byte & 0xA1 for byte in range(256))
-
-
-@dataclasses.dataclass(slots=True)
-class _Probe:
-    page: int
-    weight: float  # the bytes that each of its pages stands for
-    shared: int | None = None  # pages, when it was last read
 
 
 def anonymous(pid: int | str) -> int:
@@ -37,67 +31,80 @@ def anonymous(pid: int | str) -> int:
 
 
 def private(pid: int) -> int:
-    footprint = Footprint(pid)
-    footprint.advance(sys.maxsize)
+    footprint = Footprint(pid, proc.read(f"/proc/{pid}/maps"))
+    footprint.advance(math.inf)
     return footprint.private or 0
 
 
 class Footprint:
-    """Follows one process. `grown` counts from the start; `private` needs one whole pass first."""
+    """Follows one process. `grown` counts from the start; `private` needs one whole pass first.
 
-    def __init__(self, pid: int | str) -> None:
-        self._pid, self._probes = pid, _place_probes(pid)
-        self._steps = 0
-        self._own = self._shared = 0.0  # in the first pass
+    The probes are kept in arrays, since a thousand new objects would start a collection.
+    """
+
+    def __init__(self, pid: int | str, maps: bytes) -> None:
+        self._pid = pid
+        self._pages, self._weights = _place_probes(maps)
+        self._shared = bytearray()  # each probe's count of shared pages, when it was last read
+        self._next = 0
+        self._own = 0.0  # in the first pass
         self._copied = 0.0  # in the later ones
         self._first_anonymous = anonymous(pid)
-        self._base: float | None = None
-        self.grown = 0
+        self._base = self.grown = 0
         self.private: int | None = None
 
-    def is_in_first_pass(self) -> bool:
-        return self._steps < len(self._probes)
-
-    def advance(self, probes: int) -> None:
-        steps = range(self._steps, self._steps + min(probes, len(self._probes)))
-        self._steps = steps.stop
+    def advance(self, seconds: float) -> None:
+        """Reads probes for about that long, or to the end of a pass."""
+        deadline, count = time.perf_counter() + seconds, len(self._pages)
+        first, self._next = self._next, 0
         with ignoring(OSError):  # without pagemap, all of the memory counts as its own
             pagemap = os.open(f"/proc/{self._pid}/pagemap", os.O_RDONLY)
             try:
-                for step in steps:
-                    self._read(pagemap, self._probes[step % len(self._probes)])
+                for probe in range(first, count):
+                    self._read(pagemap, probe)
+                    if time.perf_counter() > deadline:
+                        self._next = (probe + 1) % count
+                        break
             finally:
                 os.close(pagemap)
         # A leak raises the total. A copy of a shared page does not, but the probes see it.
         total = anonymous(self._pid)
         self.grown = int(total - self._first_anonymous + self._copied)
-        if self._base is None and not self.is_in_first_pass():
-            self._base = (min(self._own, total) if self._shared else total) - self.grown
-        if self._base is not None:
-            self.private = max(0, min(total, int(self._base) + self.grown))
+        if self.private is None and self._next == 0:
+            self._base = (min(int(self._own), total) if any(self._shared) else total) - self.grown
+        if self.private is not None or self._next == 0:
+            self.private = max(0, min(total, self._base + self.grown))
 
-    def _read(self, pagemap: int, probe: _Probe) -> None:
-        kinds = os.pread(pagemap, 8 * _RUN, 8 * probe.page)[7::8].translate(_KNOWN_BITS)
-        shared = kinds.count(_SHARED)
-        if probe.shared is None:
-            self._own += kinds.count(_OWN) * probe.weight
-            self._shared += shared * probe.weight
+    def _read(self, pagemap: int, probe: int) -> None:
+        kinds = os.pread(pagemap, 8 * _RUN, 8 * self._pages[probe])[7::8].translate(_KNOWN_BITS)
+        shared, weight = kinds.count(_SHARED), self._weights[probe]
+        if probe == len(self._shared):
+            self._own += kinds.count(_OWN) * weight
+            self._shared.append(shared)
         else:
-            self._copied += (probe.shared - shared) * probe.weight
-        probe.shared = shared
+            self._copied += (self._shared[probe] - shared) * weight
+            self._shared[probe] = shared
 
 
-def _place_probes(pid: int | str) -> list[_Probe]:
-    """Evenly in each mapping. A vast one gets no more than a large one, since it may be empty."""
-    found = _WRITABLE.findall(b"\n" + proc.read(f"/proc/{pid}/maps"))
-    spans = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
-    spans = [(start // _PAGE, size // _PAGE) for start, size in spans if size >= _SMALLEST_MAPPING]
+def _place_probes(maps: bytes) -> "tuple[array[int], array[float]]":
+    """Each one's first page, and the bytes that each of its pages stands for.
+
+    They lie evenly in each mapping. A vast one gets no more than a large one: it may be empty.
+    """
+    firsts, sizes = [], []
+    for found in _WRITABLE.finditer(b"\n" + maps):
+        start, end = int(found[1], 16), int(found[2], 16)
+        if end - start >= max(_SMALLEST_MAPPING, _RUN * _PAGE):
+            firsts.append(start // _PAGE)
+            sizes.append((end - start) // _PAGE)
     most = _MOST_PROBES
-    while most > 1 and sum(min(most, pages // _RUN) for _, pages in spans) > _MOST_PROBES:
+    while most > 1 and sum(min(most, size // _RUN) for size in sizes) > _MOST_PROBES:
         most = most * 3 // 4
-    probes = []
-    for first, pages in spans:
-        if count := min(most, pages // _RUN):
-            weight, middle = pages * _PAGE / (count * _RUN), (pages // count - _RUN) // 2
-            probes += [_Probe(first + middle + pages * i // count, weight) for i in range(count)]
-    return probes
+    pages, weights = array("q"), array("d")
+    for first, size in zip(firsts, sizes, strict=True):
+        count = min(most, size // _RUN)
+        step = size // count
+        start = first + (size - count * step + step - _RUN) // 2
+        pages.extend(range(start, start + count * step, step))
+        weights.extend([size * _PAGE / (count * _RUN)] * count)
+    return pages, weights

@@ -67,7 +67,7 @@ def warning_of_deaths(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_on() -> bool:
     try:
-        return runtime.choice.on and (settings := runtime.settings()).diagnose and settings.queues
+        return runtime.choice.queues and runtime.settings().diagnose
     except ValueError:  # the first loader reports a malformed setting
         return False
 

@@ -113,6 +113,7 @@ void bind_packer(const py::module_& module) {
       .def(py::init<py::object, const Rules&>())
       .def("reduce", &Packer::reduce)
       .def("is_in_band", &Packer::is_in_band)
+      .def("pickle_small", &Packer::pickle_small)
       .def("add_tensor", &Packer::add_tensor)
       .def("add_storage", &Packer::add_storage)
       .def("add_block", &Packer::add_block)

@@ -58,6 +58,8 @@ bool can_change_unseen(py::handle storage) {
 
 py::object Packer::reduce(py::handle object) {
   static const Name reduce_by_user("reduce_by_user");
+  static const Name reduce_ex("__reduce_ex__");
+  static const Name nbytes("nbytes");
   const auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
   if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
   // A weak reference may have a callback, which is a finalizer.
@@ -66,6 +68,8 @@ py::object Packer::reduce(py::handle object) {
   const py::handle type = py::type::handle_of(object);
   if (type.is(tensor_type_) && add_tensor(object))
     return py::make_tuple(rules_.same, py::make_tuple(rules_.token));
+  if (type.is(array_type_) && std::cmp_less(as_int(nbytes.of(object)), least_array_))
+    return reduce_ex.call(object, array_protocol_);
   const py::tuple way = checked(PyObject_CallOneArg(rules_.way_of.ptr(), type.ptr()));
   const bool is_users = rules_.for_batch && is_true(way[1]);
   if (is_users) before_user_code();
@@ -76,6 +80,12 @@ py::object Packer::reduce(py::handle object) {
   if (rules_.for_batch && (is_users || registered || rules_.copyreg.contains(type)))
     return reduce_by_user.call(destination, py::cast(this), object);
   return registered ? registered(object) : declined;
+}
+
+void Packer::pickle_small(py::object type, uint64_t least, py::int_ protocol) {
+  array_type_ = std::move(type);
+  least_array_ = least;
+  array_protocol_ = std::move(protocol);
 }
 
 void Packer::before_user_code() {

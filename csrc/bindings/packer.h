@@ -53,6 +53,8 @@ class Packer {
   // A pickler's reducer_override and buffer_callback.
   py::object reduce(py::handle object);
   bool is_in_band(py::handle buffer);
+  // From now on, reduce() has arrays of this type under `least` bytes reduce themselves.
+  void pickle_small(py::object type, uint64_t least, py::int_ protocol);
 
   // Each of these adds the next view. A value is any buffer, and arrives as its elements in C
   // order. add_tensor() returns false if bytes, dtype, shape and strides do not describe the
@@ -144,6 +146,8 @@ class Packer {
 
   const Rules& rules_;
   py::handle tensor_type_;
+  py::object array_type_, array_protocol_;
+  uint64_t least_array_ = 0;
   uint64_t own_bytes_ = 0;
   std::list<View> views_;
   std::list<Origin> origins_;

@@ -112,7 +112,8 @@ def answer(end):
     end.send(int(end.recv().sum()))
 
 
-@pytest.mark.parametrize("children", [0, pytest.param(1030, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("children", [0, 1030])
 def test_child_with_no_tensors_starts_though_the_pool_has_no_slot_left(children):
     def job():
         shmpool.enable(size=0)

@@ -6,7 +6,6 @@ import pickle
 import queue
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -27,7 +26,7 @@ class Inbox:
         self._reader, self._route, self._room = reader, route, room
         self._own: collections.deque[Any] = collections.deque()
         self._delivery: codec.Delivery | None = None  # of the reader's next record
-        self.on_cost: Callable[[int, Cost], None] | None = None
+        self.on_cost: Callable[[int, Cost], None] = lambda _worker_id, _cost: None
         self.yet_to_resume: set[int] = set()  # workers that still send an earlier epoch's batches
         self.found_empty_at = 0.0
         self.pin_error: BaseException | None = None
@@ -57,7 +56,7 @@ class Inbox:
                         raise queue.Empty
                 continue
             worker_id, record = found
-            if isinstance(record, records.Sent | records.Failed):
+            if isinstance(record, (records.Sent, records.Failed)):
                 return self._deliver(worker_id, record)
             self._hear(worker_id, record)
             self._reader.pop()
@@ -96,40 +95,43 @@ class Inbox:
 
         A signal handler's exception does get through, and leaves the record for the next call.
         """
-        failure = item = None
+        failure: Any = None
+        item = None
         try:
-            if isinstance(record, records.Sent):
-                item = self._open(record)
-            else:
-                failure = pickle.loads(record.wrapper)
+            item = self._open(record)
         except Exception as error:
-            is_sent = isinstance(record, records.Sent)
-            again = partial(self._open, record) if is_sent else partial(pickle.loads, record[1])
-            if not _errors.recurs(error, again):
+            if not _errors.recurs(error, lambda: self._open(record)):
                 raise
             where = f"while receiving a batch from DataLoader worker process {worker_id}"
             failure = ExceptionWrapper(where=where)
-        if isinstance(record, records.Failed) and record.refused_bytes and failure is not None:
-            failure.exc_msg += self._room.account_for(record.refused_bytes)
+        if type(record) is records.Failed and failure is None:
+            failure = item
+            if record.refused_bytes:
+                failure.exc_msg += self._room.account_for(record.refused_bytes)
         self._room.note_arrival(worker_id, fitted=failure is None)
         if record.index is None:
             self.yet_to_resume.discard(worker_id)
         self._reader.pop()
         delivery, self._delivery = self._delivery, None
         self._route.unread.release()
-        if delivery is not None and isinstance(record, records.Sent):
+        is_wanted = record.index is not None and not self.yet_to_resume
+        if delivery is not None:
             delivery.unpacker.let_go()
-            if record.index is not None and not self.yet_to_resume:
+            if is_wanted:
                 self._room.note_delivery(record.index, delivery.unpacker)
-                if self.on_cost is not None:
-                    self.on_cost(worker_id, Cost(*record.cost))
+        if is_wanted and type(record) is records.Sent:
+            self.on_cost(worker_id, Cost(*record.cost))
         if failure is None:
             return item
         if record.index is None:
             failure.reraise()
         return record.index, (failure, worker_id, None) if self._route.with_state else failure
 
-    def _open(self, record: records.Sent) -> Any:
+    def _open(self, record: records.Sent | records.Failed) -> Any:
+        if isinstance(record, records.Failed):
+            return pickle.loads(record.wrapper)
+        if isinstance(record.message, bytes):
+            return pickle.loads(record.message)
         message = codec.Message(*record.message)
         if self._delivery is None or self._delivery.message[:2] != message[:2]:
             self._delivery = codec.Delivery(message)

@@ -27,6 +27,8 @@ from . import records
 from .records import Answer
 from .route import Route
 
+_LONGEST_IN_A_RECORD = 1 << 10
+
 
 class _Packed(NamedTuple):
     index: int | None  # type: ignore[assignment]
@@ -67,13 +69,17 @@ class Outbox:
                 self.clock.switch(Activity.SENDING)
             packer = codec.encode(item, self._trainer)
             self.clock.look_into(batch, packer.pickled_bytes)
-            packer.plan()
+            pickled = packer.whole_pickle(_LONGEST_IN_A_RECORD)
+            if pickled is None:
+                packer.plan()
             if index is not None:
-                self.role.sizes.append(packer.size())
+                self.role.sizes.append(0 if pickled else packer.size())
         except Exception:
             self._fail(index, self._wrapper())
             return
-        if self._fill_or_fail(packer, index):
+        if pickled is not None:
+            self._send(records.Sent(index, pickled, self.clock.cost(0, 0, len(pickled))))
+        elif self._fill_or_fail(packer, index):
             self._packed = _Packed(index, packer)
 
     def flush(self) -> None:

@@ -32,7 +32,7 @@ class Room:
     def __init__(self, watch: Watch, settings: Settings, iterator: Any) -> None:
         self._watch, self._settings, self._iterator = watch, settings, weakref.ref(iterator)
         runtime.part(_Rooms)[self] = None
-        self.delivered: collections.deque[tuple[int, _core.Unpacker]] = collections.deque()
+        self.delivered: collections.deque[tuple[int | None, _core.Unpacker]] = collections.deque()
         self.blocked: dict[int, Blocked] = {}
         self._answered: Blocked | None = None
         self._deadline: float | None = None  # for the batch that is needed; None after a success
@@ -43,7 +43,7 @@ class Room:
             self._deadline = None
             self._warn(self._note_shortage(blocked.size), blocked)
 
-    def note_delivery(self, index: int, unpacker: _core.Unpacker) -> None:
+    def note_delivery(self, index: int | None, unpacker: _core.Unpacker) -> None:
         unreturned = getattr(self._iterator(), "_task_info", {})
         while self.delivered and self.delivered[0][0] not in unreturned:
             self.delivered.popleft()

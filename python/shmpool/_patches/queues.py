@@ -48,6 +48,7 @@ PATCHES = (
             *within("multiprocessing.synchronize:Semaphore#", "_semlock"),
             *within("threading:Condition#", "_lock _waiters"),
             *within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
+            _QUEUE + "._feed#IndexError",
             *within(_QUEUE + "#", f"_reader _writer _wlock _close _is_zero {_PUT}"),
         ),
         only=_PUT,

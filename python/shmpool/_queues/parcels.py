@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _core
 from .._runtime import runtime
@@ -47,6 +47,19 @@ class Parcel:
             codec.withdraw(self._message)
 
 
+class Failure:
+    """Takes the place of an item that could not be encoded, in a queue's buffer."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._reports = [report]
+
+    def seal(self) -> NoReturn:
+        self._reports.pop()()
+        raise IndexError  # for which a feeder writes nothing, and looks at its buffer again
+
+    __reduce__ = seal
+
+
 def wrap(item: object, channel: Channel | None) -> Pickled | Parcel:
     destination = channel or Destination()
     packer = codec.encode(item, destination)
@@ -83,9 +96,10 @@ class _Patched:
 
 def unwrapping(stock: Callable[..., Any]) -> Callable[..., Any]:
     def dumps(cls: Any, obj: Any, protocol: int | None = None) -> Any:
-        if type(obj) is Pickled:
+        kind = type(obj)
+        if kind is Pickled:
             return obj
-        return obj.seal() if type(obj) is Parcel else stock(cls, obj, protocol)
+        return obj.seal() if kind is Parcel or kind is Failure else stock(cls, obj, protocol)
 
     if stock.__module__ == ForkingPickler.__module__:
         _Patched.dumps = dumps

@@ -15,12 +15,10 @@ from typing import Any
 
 from .. import _core, _descriptor, _errors
 from . import parcels, pipes
-from .parcels import Parcel, Pickled
+from .parcels import Failure, Parcel, Pickled
 
 _queues: Any = queues  # for their private names
 _Queue = _queues.Queue
-# A feeder refers to an item that it could not pickle until it is given the next.
-_KEEPS_A_FAILURE = "_shmpool_keeps_a_failure"
 _LONGEST_AT_ONCE = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
 
 
@@ -32,8 +30,8 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if has_stock_feeder and not self._closed and parcels.may_replace(_queues._ForkingPickler):
             if self._sem._semlock._is_zero():
                 timeout = _wait_for_slot(self, block, timeout)
-            obj = _wrap(self, obj)
-            if _put_at_once(self, obj):
+            obj = parcel = _wrap(self, obj)
+            if _put_at_once(self, parcel):
                 return
         stock(self, obj, block, timeout)
 
@@ -69,28 +67,37 @@ def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | Non
     return timeout and max(0, timeout - (time.monotonic() - began))
 
 
-def _wrap(self: Any, item: object) -> object:
-    """An item that cannot be pickled is left to the feeder, which fails on it as on stock."""
-    channel = pipes.channel_of(self._writer)
+def _wrap(self: Any, item: object) -> Pickled | Parcel | Failure:
+    channel, hook = pipes.channel_of(self._writer), self._on_queue_feeder_error
     try:
         return parcels.wrap(item, channel)
-    except _errors.OutOfSharedMemoryError:
-        if self._on_queue_feeder_error is _Queue._on_queue_feeder_error:
+    except _errors.OutOfSharedMemoryError as error:
+        if hook is _Queue._on_queue_feeder_error:
             raise  # but an executor's put must not
+        return Failure(functools.partial(_report, self._sem, hook, error, item))
     except Exception as error:
         if not _errors.recurs(error, functools.partial(parcels.wrap, item, channel)):
             raise
-    vars(self)[_KEEPS_A_FAILURE] = True
-    return item
+        return Failure(functools.partial(_report, self._sem, hook, error, item))
 
 
-def _put_at_once(self: Any, parcel: object) -> bool:
+def _report(slots: Any, hook: Callable[..., None], error: Exception, item: object) -> None:
+    """On the feeder's thread, as on stock. An executor's hook may wait for the caller of put."""
+    slots.release()
+    try:
+        raise error
+    except Exception:
+        hook(error, item)
+    finally:
+        error.__traceback__ = None  # its frames refer to it, and to the item
+
+
+def _put_at_once(self: Any, parcel: Pickled | Parcel | Failure) -> bool:
     """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
-    if not isinstance(parcel, Pickled | Parcel) or type(self._writer) is not connection.Connection:
+    if isinstance(parcel, Failure) or type(self._writer) is not connection.Connection:
         return False
     with self._notempty._lock:  # a Ctrl-C inside the condition's own __enter__ leaves it locked
-        is_idle = self._thread is None or (not self._buffer and self._notempty._waiters)
-        if not vars(self).pop(_KEEPS_A_FAILURE, False) and is_idle:
+        if self._thread is None or (not self._buffer and self._notempty._waiters):
             if _write(self, parcel.seal() if isinstance(parcel, Parcel) else parcel):
                 return True
             if isinstance(parcel, Parcel):

@@ -35,6 +35,8 @@ def _reduce(packer: _core.Packer, array: Array) -> Any:
             order = "F" if plain.flags.fnc else "C"
             if destination.takes(packer, plain.T if order == "F" else plain):
                 return _load, (TOKEN, kind, plain.shape, plain.dtype, order)
+    elif kind is np.ndarray:  # a message may have thousands
+        packer.pickle_small(kind, destination.least_value, DEFAULT_PROTOCOL)
     return array.__reduce_ex__(DEFAULT_PROTOCOL)
 
 

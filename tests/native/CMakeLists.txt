@@ -34,6 +34,7 @@ wrap(asan ${failing_calls})
 if(CMAKE_CROSSCOMPILING)
   sanitized(ubsan undefined *_test.cpp)
   wrap(ubsan ${failing_calls})
+  target_compile_options(ubsan PRIVATE -O1)
 endif()
 
 list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(strided|snapshot)\\.cpp$")

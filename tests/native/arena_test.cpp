@@ -245,6 +245,24 @@ TEST(arena_keeps_nothing_and_declines_while_memory_is_short) {
   }
 }
 
+TEST(arena_counts_what_malloc_keeps_against_the_same_headroom) {
+  Fixture f;
+  f.arena.free(f.filled(8 * kMiB));
+  f.host.leave(560 * kMiB);
+  CHECK(!f.arena.tend(false, 8 * kMiB, f.now) && f.kept() == 8 * kMiB);
+  CHECK(f.arena.tend(false, 16 * kMiB, f.now) && f.kept() == 0);
+}
+
+TEST(arena_can_be_read_past_an_allocation_whose_neighbour_was_given_back) {
+  Fixture f;
+  const volatile std::byte* held = f.filled(kChunk);
+  CHECK(held[kChunk] == std::byte{0});
+  f.arena.free(f.filled(4 * kChunk));
+  f.arena.give_back();
+  CHECK(held[kChunk - 1] == std::byte{1} && held[kChunk] == std::byte{0});
+  CHECK(f.filled(kChunk) == held + kChunk);
+}
+
 TEST(arena_declines_what_does_not_fit_and_gives_back_as_much) {
   Fixture f;
   f.arena.free(f.filled(20 * kMiB));

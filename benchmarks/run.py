@@ -23,6 +23,7 @@ from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
 ALONE = {
     "holds": "Many kept tensors",
     "records": "SharedList",
+    "values": "Values on pipes and queues",
     "starts": "Starting workers",
     "watching": "Diagnostics",
     "counters": "A worker's counters",

@@ -166,12 +166,12 @@ def test_memory_that_was_given_back_no_longer_counts_against_ulimit_d(pool):
     in_worker(check)
 
 
-def advice_for(tensor):
-    """The kernel's flags for the mapping that has the tensor."""
+def mapping_of(tensor):
+    """What the kernel says of the mapping that has the tensor."""
     for mapping in re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text()):
         start, end = (int(edge, 16) for edge in mapping.split()[0].split("-"))
         if start <= tensor.data_ptr() < end:
-            return mapping.partition("VmFlags:")[2].split()
+            return mapping
     raise LookupError
 
 
@@ -179,10 +179,14 @@ def ask_for_huge_pages():
     def twice():
         FILLED["torch"](8 * MIB)
         shmpool._core.give_back_arena()
-        return ["hg" in advice_for(each) for each in [FILLED["torch"](8 * MIB) for _ in range(2)]]
+        return [" hg" in mapping_of(each) for each in [FILLED["torch"](8 * MIB) for _ in range(2)]]
 
     shmpool.enable()
-    print(*in_worker(twice))
+    advice, batch = in_worker(lambda: (twice(), pattern(1, 8 * MIB)))
+    assert torch.equal(batch, pattern(1, 8 * MIB))
+    # The pool takes its huge pages without advice, and a kernel may have none to give.
+    in_pool = re.search(r"ShmemPmdMapped:\s*[1-9]", mapping_of(batch))
+    print(*advice, *(["and in the pool"] if in_pool and not any(advice) else []))
 
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")

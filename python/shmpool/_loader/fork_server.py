@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import sys
 import threading
 from multiprocessing import forkserver
@@ -17,14 +18,10 @@ from . import generators
 
 _PRELOAD = "_shmpool_boot.preload"
 _VARIABLE = "_SHMPOOL_PRELOAD"  # which that module reads
-# What a worker imports as it starts. The server imports those that the trainer has.
-_MODULES = (
-    "multiprocessing.popen_forkserver",
-    "multiprocessing.queues",
-    "multiprocessing.synchronize",
-    "torch.utils.data.graph_settings",
-    "torchdata.stateful_dataloader",
-    "torchvision",
+# What a worker would import as it starts. The server imports those that the trainer has.
+_MODULES = re.compile(
+    r"shmpool\._patches\.\w+|multiprocessing\.(popen_\w+|synchronize)"
+    r"|torch\.multiprocessing\.pool|torchdata\.stateful_dataloader|torchvision"
 )
 
 
@@ -47,7 +44,7 @@ def ensure_running() -> None:
                 return
             # It cannot be told to import more. It goes on serving the children that it has.
             server._forkserver_pid = None
-        modules = [name for name in _MODULES if name in sys.modules]
+        modules = list(filter(_MODULES.fullmatch, list(sys.modules)))
         os.environ[_VARIABLE] = json.dumps([list(map(str, sys.path)), modules])
         users = server._preload_modules
         server._preload_modules = [*users, _PRELOAD]

@@ -278,6 +278,14 @@ def test_dataset_that_does_not_fit_is_named_with_its_whole_size(machine, make):
         iter(workers(dataset))
 
 
+def test_tensor_that_does_not_fit_is_not_called_unpicklable(machine):
+    machine.join(2)
+    machine.group(GIB, charged=GIB - 30 * MIB)
+    with pytest.raises(shmpool.OutOfSharedMemoryError, match="60 MiB") as caught:
+        iter(workers(Holding(tensor=torch.empty(60 * MIB, dtype=torch.uint8))))
+    assert "pickle" not in str(caught.value)
+
+
 @dataclasses.dataclass
 class Compose:
     transforms: list

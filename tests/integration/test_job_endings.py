@@ -132,12 +132,11 @@ class KillsTheTrainerWhenUnpickled:
 def be_killed_while_a_worker_starts(method, seconds):
     shmpool.enable(size="4MiB")
     dataset = Numbered(4)
-    # More than a pipe takes, so the trainer dies with part of it unwritten.
     dataset.records = [KillsTheTrainerWhenUnpickled(seconds), bytes(MIB)]
     iter(patient(dataset, num_workers=1, multiprocessing_context=method))
 
 
-@pytest.mark.parametrize("seconds", [100, 0.5], ids=["stuck", "cut_short"])
+@pytest.mark.parametrize("seconds", [100, 0.5], ids=["stuck", "slow"])
 @pytest.mark.parametrize(
     ("method", "diagnose"), [("spawn", "on"), pytest.param("forkserver", "off", marks=LONG)]
 )

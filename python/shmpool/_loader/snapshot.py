@@ -21,6 +21,7 @@ from torch.multiprocessing import reductions
 
 from .. import _core, _sealed
 from .._descriptor import Descriptor, ReadableFile
+from .._errors import OutOfSharedMemoryError
 from .._runtime import runtime
 from . import arrays, unpicklable
 
@@ -54,6 +55,8 @@ def take(values: dict[str, Any]) -> Snapshot | None:
             " pass multiprocessing_context='fork': neither needs a copy.",
         )
         raise error from None
+    except OutOfSharedMemoryError:  # for a tensor, which can be pickled
+        raise
     except _PICKLING_ERRORS as error:
         unpicklable.explain(error, pickler.latest, values)
         raise

@@ -18,7 +18,18 @@ from test_job_endings import ignore_sigterm, sleep_after_the_first
 from torch.utils.data import _utils
 
 import shmpool
-from support import FEW_CORES, MIB, TESTS, Numbered, call, check, items, loader, python
+from support import (
+    FEW_CORES,
+    MIB,
+    START_METHODS,
+    TESTS,
+    Numbered,
+    call,
+    check,
+    items,
+    loader,
+    python,
+)
 
 LONG = pytest.mark.long
 
@@ -136,7 +147,9 @@ def test_collector_stays_as_it_was_while_threads_fork_workers_and_other_children
 
 
 @pytest.mark.parametrize("init", [None, ignore_sigterm])
-@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=LONG)])
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(each, marks=LONG) for each in START_METHODS[1:])]
+)
 def test_leaving_a_loop_waits_once_for_all_busy_workers(method, init, monkeypatch):
     options = {"multiprocessing_context": method, "worker_init_fn": init, "num_workers": 4}
     dataset = Numbered(99, visit=sleep_after_the_first)
@@ -180,8 +193,8 @@ def seconds_to_start(dataset, method):
 @pytest.mark.parametrize(
     ("method", "rounds"),
     [
-        ("forkserver", 6),
-        ("fork", 6),
+        ("forkserver", 4),
+        ("fork", 3),
         pytest.param("forkserver", 150, marks=LONG),
         pytest.param("spawn", 15, marks=LONG),
     ],

@@ -34,7 +34,7 @@ class _Suitable(set[int]):
 
 def ensure_running() -> None:
     """It returns at once, so the server does its imports while the trainer pickles the dataset."""
-    server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+    server: Any = forkserver._forkserver
     suitable = runtime.part(_Suitable)
     with suitable.lock:
         pid = server._forkserver_pid

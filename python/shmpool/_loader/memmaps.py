@@ -59,7 +59,7 @@ class MappedFiles:
         if name not in self._files:
             self._files[name] = self._duplicate(name)
         file = self._files[name]
-        return file and Place(file, int(found[1], 16))
+        return None if file is None else Place(file, int(found[1], 16))
 
     def _duplicate(self, name: _Name) -> ReadableFile | None:
         if name not in self._open:

@@ -146,7 +146,7 @@ class _LongLists:
 class _Pickler(reduction.ForkingPickler):
     def __init__(self, output: _Output) -> None:
         super().__init__(output)
-        self.persistent_id = _core.for_long_lists(_LongLists())  # type: ignore[method-assign, assignment]
+        self.persistent_id = _core.for_long_lists(_LongLists())  # type: ignore[method-assign]
         self.parts: list[Any] = []
         self.latest: object = None  # if pickling fails, this is what it failed at
         self._arrays = arrays.Reducer(output.store)

@@ -70,7 +70,7 @@ def _find(part: object, arguments: dict[str, Any]) -> tuple[Path, object] | None
 
 def _contents(value: Any) -> Iterator[tuple[str, object, object]]:
     """This runs none of the program's code."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict):
         for key, item in list(dict.items(value)):
             yield "[{!r}]", key, item
@@ -89,7 +89,7 @@ def _contents(value: Any) -> Iterator[tuple[str, object, object]]:
         except AttributeError:  # it has not been set
             continue
         if name == "__dict__":
-            yield from ((".{}", *each) for each in list(inner.items()))
+            yield from ((".{}", key, item) for key, item in list(inner.items()))
         else:
             yield ".{}", name, inner
 

@@ -81,7 +81,7 @@ class SharedList(Sequence[T_co]):
     @overload
     def __getitem__(self, index: list[int] | npt.NDArray[np.integer[Any]]) -> list[T_co]: ...
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is not int and getattr(index, "ndim", 0):
+        if type(index) is not int and getattr(index, "ndim", 0) != 0:
             return self._select(index)  # a tensor of one element would pass for an integer
         try:
             # Unpickling stops at the record's end by itself, which saves looking that up.

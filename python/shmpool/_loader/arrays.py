@@ -86,7 +86,8 @@ class _InFile(NamedTuple):
 
 
 def map_bytes(file: ReadableFile, start: int, size: int) -> Array:
-    return np.frombuffer(_core.PrivateMapping(file.fd, start, size, writable=True), np.uint8)
+    mapping = _core.PrivateMapping(file.fd, start, size, writable=True)
+    return np.frombuffer(memoryview(mapping), np.uint8)
 
 
 def _keeps_its_form(array: Array) -> bool:

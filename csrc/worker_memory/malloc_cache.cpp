@@ -17,7 +17,7 @@ constexpr auto kBetweenTrims = std::chrono::seconds(30);
 // A worker that used less than this between two calls of tend() was only waiting.
 constexpr auto kBusyCpuTime = std::chrono::milliseconds(10);
 // A trim visits every large gap in the heap, and a forked worker has all of the trainer's. So
-// tend() waits this many times as long as the last trim took.
+// the next one waits this many times as long as the last one took.
 constexpr int kPauseAfterTrim = 20;
 
 }  // namespace
@@ -50,7 +50,10 @@ uint64_t MallocCache::kept() noexcept {
 void MallocCache::end_batch() noexcept {
   const std::scoped_lock lock(mutex_);
   active_ = true;
-  if (!open_ || (Clock::now() < period_end_ && !keeps_too_much())) return;
+  if (!open_) return;
+  const auto now = Clock::now();
+  const bool may_trim = cache_ || now >= next_trim_;  // the user's bound is worth any wait
+  if (now < period_end_ && !(may_trim && keeps_too_much())) return;
   trim();
   start_afresh();
 }

@@ -8,7 +8,7 @@
 namespace shmpool {
 
 // Only bytes cannot change. Anything else is copied, in memory order as a pickler would.
-void Packer::write(py::handle chunk) {
+py::object Packer::write(py::handle chunk) {
   if (PyBytes_CheckExact(chunk.ptr())) {
     chunks_.push_back(py::reinterpret_borrow<py::bytes>(chunk));
   } else {
@@ -16,6 +16,7 @@ void Packer::write(py::handle chunk) {
     chunks_.emplace_back(static_cast<const char*>(buffer->buf), buffer->len);
   }
   pickled_bytes += PyBytes_Size(chunks_.back().ptr());
+  return py::none();
 }
 
 py::object Packer::whole_pickle(uint64_t limit) const {
@@ -106,14 +107,8 @@ py::tuple Packer::seal(const std::function<std::optional<Owner>(Pool&)>& owner_i
 }
 
 void bind_packer(const py::module_& module) {
-  py::class_<Rules>(module, "Rules")
-      .def(py::init<py::object, py::dict, py::dict, py::object, py::object, bool>());
-  // The rules live in a module, and so outlast every packer that can still pickle.
-  py::class_<Packer>(module, "Packer")
-      .def(py::init<py::object, const Rules&>())
-      .def("reduce", &Packer::reduce)
-      .def("is_in_band", &Packer::is_in_band)
-      .def("pickle_small", &Packer::pickle_small)
+  py::class_<Packer, std::shared_ptr<Packer>>(module, "Packer")
+      .def(py::init<py::handle, const Rules&>())
       .def("add_tensor", &Packer::add_tensor)
       .def("add_storage", &Packer::add_storage)
       .def("add_block", &Packer::add_block)
@@ -138,7 +133,6 @@ void bind_packer(const py::module_& module) {
       .def("whole_pickle", &Packer::whole_pickle)
       .def("size", &Packer::size)
       .def_readonly("destination", &Packer::destination)
-      .def_readonly("met_user_code", &Packer::met_user_code)
       .def_readonly("dtypes", &Packer::dtypes)
       .def_readonly("fallback", &Packer::fallback)
       .def_readonly("uncopied_bytes", &Packer::uncopied_bytes)

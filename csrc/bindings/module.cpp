@@ -77,6 +77,7 @@ PYBIND11_MODULE(_core, module) {
   bind_storages(module);
   bind_pool(module);
   bind_packer(module);
+  bind_pickler(module);
   bind_unpacker(module);
   bind_worker_memory(module);
 }

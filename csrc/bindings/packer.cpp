@@ -42,12 +42,6 @@ Hold allocate_if_possible(Pool& pool, uint64_t size) try {
   return nullptr;
 }
 
-bool is_watched(py::handle object) {
-  static py::handle count;  // no guard, for the reason that Torch::get() gives
-  if (!count) count = py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
-  return as_int(checked(PyObject_CallOneArg(count.ptr(), object.ptr()))) > 0;
-}
-
 // Torch fixes the size of a storage whose bytes are another owner's, or have a NumPy view. Any
 // other storage changes only through torch, and stock's receiver would see such a change too.
 bool can_change_unseen(py::handle storage) {
@@ -55,48 +49,6 @@ bool can_change_unseen(py::handle storage) {
 }
 
 }  // namespace
-
-py::object Packer::reduce(py::handle object) {
-  static const Name reduce_by_user("reduce_by_user");
-  static const Name reduce_ex("__reduce_ex__");
-  static const Name nbytes("nbytes");
-  const auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
-  if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
-  // A weak reference may have a callback, which is a finalizer.
-  if (rules_.for_batch && !met_user_code && !PyType_Check(object.ptr()) && is_watched(object))
-    before_user_code();
-  const py::handle type = py::type::handle_of(object);
-  if (type.is(tensor_type_) && add_tensor(object))
-    return py::make_tuple(rules_.same, py::make_tuple(rules_.token));
-  if (type.is(array_type_) && std::cmp_less(as_int(nbytes.of(object)), least_array_))
-    return reduce_ex.call(object, array_protocol_);
-  const py::tuple way = checked(PyObject_CallOneArg(rules_.way_of.ptr(), type.ptr()));
-  const bool is_users = rules_.for_batch && is_true(way[1]);
-  if (is_users) before_user_code();
-  if (!way[0].is_none()) {
-    if (py::object reduced = way[0](this, object); !reduced.is(declined)) return reduced;
-  }
-  const py::handle registered = PyDict_GetItem(rules_.registered.ptr(), type.ptr());
-  if (rules_.for_batch && (is_users || registered || rules_.copyreg.contains(type)))
-    return reduce_by_user.call(destination, py::cast(this), object);
-  return registered ? registered(object) : declined;
-}
-
-void Packer::pickle_small(py::object type, uint64_t least, py::int_ protocol) {
-  array_type_ = std::move(type);
-  least_array_ = least;
-  array_protocol_ = std::move(protocol);
-}
-
-void Packer::before_user_code() {
-  met_user_code = true;
-  if (!unsettled_.empty()) destination.attr("settle")(this);
-}
-
-bool Packer::is_in_band(py::handle buffer) {
-  return !buffer.is(rules_.token) &&
-         !is_true(destination.attr("takes")(this, buffer.attr("raw")()));
-}
 
 bool Packer::add_tensor(py::handle tensor) {
   tensor_type_ = Torch::get().tensor_type;

@@ -34,27 +34,29 @@ inline constexpr int64_t kStorageForm = -1;
 inline constexpr int64_t kBlockForm = -2;
 inline constexpr int64_t kValueForm = -3;  // its one axis is its bytes
 
-// What all the messages of one sort have in common.
+// What all the messages of one sort have in common. It outlasts their packers.
 struct Rules {
-  // From a type to its plug-in or None, and whether pickling or dropping one runs user code.
+  py::object make_pickler;  // from the hooks write, reducer_override and buffer_callback
+  // From a type to three things: its plug-in or None; whether pickling or dropping one of its
+  // objects runs user code; and for an array, the protocol with which a small one reduces itself.
   py::object way_of;
   py::dict registered, copyreg;  // the reducers of multiprocessing and of pickle, by type
   py::object token, same;        // what stands for a view in a pickle, and a function to wrap it in
+  uint64_t least_value;          // the bytes from which a value is worth a block
   bool for_batch;  // then private tensors are copied, and copies wait for settle() or fill()
 };
 
-class Packer {
+class Packer : public std::enable_shared_from_this<Packer> {
  public:
   // The `destination` is the Python object that decides what the packer cannot.
-  Packer(py::object destination, const Rules& rules)
-      : destination(std::move(destination)), rules_(rules) {}
+  Packer(py::handle destination, const Rules& rules)
+      : destination(py::reinterpret_borrow<py::object>(destination)), rules_(rules) {}
   Packer(const Packer&) = delete;
 
-  // A pickler's reducer_override and buffer_callback.
+  // A pickler's hooks, which pickler.cpp calls. Large bytes objects reach write() uncopied.
   py::object reduce(py::handle object);
-  bool is_in_band(py::handle buffer);
-  // From now on, reduce() has arrays of this type under `least` bytes reduce themselves.
-  void pickle_small(py::object type, uint64_t least, py::int_ protocol);
+  py::object is_in_band(py::handle buffer);
+  py::object write(py::handle chunk);
 
   // Each of these adds the next view. A value is any buffer, and arrives as its elements in C
   // order. add_tensor() returns false if bytes, dtype, shape and strides do not describe the
@@ -65,8 +67,6 @@ class Packer {
   void add_value(const py::buffer& value);
   // Copies the value now, or returns false if the pool has no room for it.
   bool copy_value(const py::buffer& value, Pool& pool);
-  // The pickler's file. Large bytes objects arrive here uncopied.
-  void write(py::handle chunk);
 
   // Has the destination call settle(), if there is anything for it to do.
   void before_user_code();
@@ -130,6 +130,7 @@ class Packer {
   static Buffer buffer_of(const py::buffer& value);
   static Strided elements_of(const Py_buffer& buffer);
   static const std::byte* start_of(const Source& source);
+  py::object self() { return py::cast(shared_from_this()); }
   void add(py::object storage, View view);
   Source& assign(std::span<View* const> views, uint64_t base = 0);
   void plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base = 0);
@@ -146,8 +147,6 @@ class Packer {
 
   const Rules& rules_;
   py::handle tensor_type_;
-  py::object array_type_, array_protocol_;
-  uint64_t least_array_ = 0;
   uint64_t own_bytes_ = 0;
   std::list<View> views_;
   std::list<Origin> origins_;

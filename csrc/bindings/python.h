@@ -118,6 +118,7 @@ void bind_monitor(py::module_& module, PoolClass& pool);
 void bind_worker_memory(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_storages(py::module_& module);
+void bind_pickler(py::module_& module);
 void bind_packer(const py::module_& module);
 void bind_unpacker(const py::module_& module);
 

@@ -175,21 +175,26 @@ def move_into(pool: Pool, storage: torch.UntypedStorage, /) -> bool: ...
 
 @final
 class Rules:
+    least_value: int
+    for_batch: bool
     def __init__(
         self,
-        way_of: Callable[[type], tuple[Any, bool]],
+        make_pickler: Callable[[Any, Any, Any], object],
+        way_of: Callable[[type], tuple[Any, bool, int | None]],
         registered: dict[type, Any],
         copyreg: dict[type, Any],
         token: object,
         same: Callable[[Any], Any],
+        least_value: int,
         for_batch: bool,
         /,
     ) -> None: ...
 
+def encode(item: object, destination: object, rules: Rules, limit: int, /) -> bytes | Packer: ...
+
 @final
 class Packer:
     destination: Any
-    met_user_code: bool
     dtypes: list[torch.dtype]
     fallback: list[Any]
     uncopied_bytes: int
@@ -197,9 +202,6 @@ class Packer:
     shared_bytes: int
     pickled_bytes: int
     def __init__(self, destination: object, rules: Rules, /) -> None: ...
-    def reduce(self, item: object, /) -> Any: ...
-    def is_in_band(self, buffer: object, /) -> bool: ...
-    def pickle_small(self, kind: type, least: int, protocol: int, /) -> None: ...
     def add_tensor(self, tensor: torch.Tensor, /) -> bool: ...
     def add_storage(self, storage: torch.UntypedStorage, /) -> None: ...
     def add_block(self, block: Block, /) -> None: ...

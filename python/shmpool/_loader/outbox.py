@@ -27,8 +27,6 @@ from . import records
 from .records import Answer
 from .route import Route
 
-_LONGEST_IN_A_RECORD = 1 << 10
-
 
 class _Packed(NamedTuple):
     index: int | None  # type: ignore[assignment]
@@ -67,20 +65,19 @@ class Outbox:
         try:
             if index is not None:  # the rest say that an epoch starts, and are sent once it has
                 self.clock.switch(Activity.SENDING)
-            packer = codec.encode(item, self._trainer)
-            self.clock.look_into(batch, packer.pickled_bytes)
-            pickled = packer.whole_pickle(_LONGEST_IN_A_RECORD)
-            if pickled is None:
-                packer.plan()
-            if index is not None:
-                self.role.sizes.append(0 if pickled else packer.size())
+            encoded = codec.encode(item, self._trainer)
+            if not isinstance(encoded, bytes):
+                self.clock.look_into(batch, encoded.pickled_bytes)
+                encoded.plan()
         except Exception:
             self._fail(index, self._wrapper())
             return
-        if pickled is not None:
-            self._send(records.Sent(index, pickled, self.clock.cost(0, 0, len(pickled))))
-        elif self._fill_or_fail(packer, index):
-            self._packed = _Packed(index, packer)
+        if index is not None:
+            self.role.sizes.append(0 if isinstance(encoded, bytes) else encoded.size())
+        if isinstance(encoded, bytes):
+            self._send(records.Sent(index, encoded, self.clock.cost(0, 0, len(encoded))))
+        elif self._fill_or_fail(encoded, index):
+            self._packed = _Packed(index, encoded)
 
     def flush(self) -> None:
         packed, self._packed = self._packed, None

@@ -8,18 +8,21 @@ from typing import Any, NoReturn
 from .. import _core
 from .._runtime import runtime
 from .._transport import codec
-from .._transport.destinations import Channel, Destination
+from .._transport.destinations import ANY_LENGTH, Channel, Destination
 
-_ANY_LENGTH = 1 << 63
+_NOBODY = Destination()
 
 
-class Pickled(bytes):
+class Pickled:
     """An ordinary pickle, which any process can load."""
 
-    __slots__ = ()
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (bytes(self),)
+        return pickle.loads, (self.data,)
 
 
 class Parcel:
@@ -60,24 +63,24 @@ class Failure:
     __reduce__ = seal
 
 
-def wrap(item: object, channel: Channel | None) -> Pickled | Parcel:
-    destination = channel or Destination()
-    packer = codec.encode(item, destination)
-    data = packer.whole_pickle(destination.least_value)
-    pooled = 0
-    if data is None:
-        packer.let_go()
-        pooled = packer.copied_bytes
-        is_large = packer.pickled_bytes >= destination.least_value
-        if channel and is_large and channel.has_reader() and packer.place_envelope(channel.pool):
-            pooled += packer.pickled_bytes
-        else:
-            data = packer.whole_pickle(_ANY_LENGTH)
-    if channel and channel.is_logged:
-        channel.pool.count_message(pooled + packer.shared_bytes, packer.pickled_bytes)
-    if data is not None:
-        return Pickled(data)
-    return Parcel(packer, channel and channel.substitute and channel.substitute(item), pooled)
+def wrap(item: object, channel: Channel | None) -> bytes | Parcel:
+    encoded = codec.encode(item, channel or _NOBODY)
+    if isinstance(encoded, bytes):
+        if channel is not None and channel.is_logged:
+            channel.pool.count_message(0, len(encoded))
+        return encoded
+    encoded.let_go()
+    pooled, pickled = encoded.copied_bytes, encoded.pickled_bytes
+    if channel is None:
+        return Parcel(encoded, None, 0)
+    is_long = pickled >= channel.longest_pickle
+    if is_long and channel.has_reader() and encoded.place_envelope(channel.pool):
+        pooled, pickled = pooled + pickled, 0
+    if channel.is_logged:
+        channel.pool.count_message(pooled + encoded.shared_bytes, pickled)
+    if pickled and (whole := encoded.whole_pickle(ANY_LENGTH)) is not None:
+        return whole
+    return Parcel(encoded, channel.substitute and channel.substitute(item), pooled)
 
 
 def may_replace(pickler: Any) -> bool:
@@ -98,7 +101,7 @@ def unwrapping(stock: Callable[..., Any]) -> Callable[..., Any]:
     def dumps(cls: Any, obj: Any, protocol: int | None = None) -> Any:
         kind = type(obj)
         if kind is Pickled:
-            return obj
+            return obj.data
         return obj.seal() if kind is Parcel or kind is Failure else stock(cls, obj, protocol)
 
     if stock.__module__ == ForkingPickler.__module__:

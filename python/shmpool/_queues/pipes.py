@@ -113,16 +113,18 @@ def closing(stock: Callable[..., Any]) -> Callable[..., Any]:
 def connection_reducer(stock: Callable[..., Any]) -> Callable[..., Any]:
     def reduce_connection(end: Any) -> Any:
         reduced = stock(end)
-        reading, writing = ends = getattr(end, _ENDS, _NO_ENDS)
-        if ends == _NO_ENDS:
+        reading, writing = getattr(end, _ENDS, _NO_ENDS)
+        if reading is None and writing is None:
             return reduced
         fields = reading, writing and (vars(writing) | {"pool": writing.pool.address()})
         try:
-            message = codec.seal(codec.encode(fields, attachments.of_this_thread()))
+            ends = codec.encode(fields, attachments.of_this_thread())
+            if not isinstance(ends, bytes):
+                ends = pickle.dumps(codec.Sealed(codec.seal(ends)))
         except _errors.OutOfSharedMemoryError:
             return reduced
         # As bytes, so that the connection arrives even if its channels cannot.
-        return _rebuild_connection, (*reduced, pickle.dumps(codec.Sealed(message)))
+        return _rebuild_connection, (*reduced, ends)
 
     return reduce_connection
 

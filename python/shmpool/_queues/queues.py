@@ -30,9 +30,10 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if has_stock_feeder and not self._closed and parcels.may_replace(_queues._ForkingPickler):
             if self._sem._semlock._is_zero():
                 timeout = _wait_for_slot(self, block, timeout)
-            obj = parcel = _wrap(self, obj)
+            parcel = _wrap(self, obj)
             if _put_at_once(self, parcel):
                 return
+            obj = Pickled(parcel) if isinstance(parcel, bytes) else parcel
         stock(self, obj, block, timeout)
 
     return put
@@ -54,7 +55,7 @@ def simple_putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(parcel, Parcel):
             pipes.write(stock, self, parcel, channel)
         else:
-            stock(self, parcel)
+            stock(self, Pickled(parcel))
 
     return put
 
@@ -67,7 +68,7 @@ def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | Non
     return timeout and max(0, timeout - (time.monotonic() - began))
 
 
-def _wrap(self: Any, item: object) -> Pickled | Parcel | Failure:
+def _wrap(self: Any, item: object) -> bytes | Parcel | Failure:
     channel, hook = pipes.channel_of(self._writer), self._on_queue_feeder_error
     try:
         return parcels.wrap(item, channel)
@@ -92,7 +93,7 @@ def _report(slots: Any, hook: Callable[..., None], error: Exception, item: objec
         error.__traceback__ = None  # its frames refer to it, and to the item
 
 
-def _put_at_once(self: Any, parcel: Pickled | Parcel | Failure) -> bool:
+def _put_at_once(self: Any, parcel: bytes | Parcel | Failure) -> bool:
     """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
     if isinstance(parcel, Failure) or type(self._writer) is not connection.Connection:
         return False

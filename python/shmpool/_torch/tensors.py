@@ -29,7 +29,8 @@ def storage_reducer(_stock: Callable[..., Any]) -> Callable[..., Any]:
     def reduce_storage(item: torch.UntypedStorage) -> Any:
         may_move = MOVES_IN_PLACE and runtime.choice.moves_tensors and item.device.type == "cpu"
         if type(item) is torch.UntypedStorage and (may_move or _core.block_of(item)):
-            packer = _core.Packer(attachments.of_this_thread(), codec.FOR_SHARING)
+            destination = attachments.of_this_thread()
+            packer = _core.Packer(destination, destination.rules)
             with runtime.wording_shortages():
                 packer.add_storage(item)
             packer.write(codec.ONE_VIEW)
@@ -53,14 +54,16 @@ def tensor_reducer(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reduce_storage(packer: _core.Packer, item: torch.UntypedStorage) -> Any:
-    if item.device.type != "cpu" or not (packer.destination.is_loader or _has_torchs_reducers()):
+    if item.device.type != "cpu" or not (
+        packer.destination.rules.for_batch or _has_torchs_reducers()
+    ):
         return NotImplemented
     packer.add_storage(item)
     return same, (TOKEN,)
 
 
 def _reduce_tensor(packer: _core.Packer, tensor: torch.Tensor) -> Any:
-    is_batch = packer.destination.is_loader
+    is_batch = packer.destination.rules.for_batch
     # Before torch 2.12, it takes the registered reducer to move a tensor.
     if not (is_batch or (MOVES_IN_PLACE and _has_torchs_reducers())):
         return NotImplemented

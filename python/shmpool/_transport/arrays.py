@@ -26,17 +26,14 @@ def plug_in_for(kind: type) -> Callable[[_core.Packer, Any], Any] | None:
 
 
 def _reduce(packer: _core.Packer, array: Array) -> Any:
-    kind, destination = type(array), packer.destination
+    """For a large array. A small one reduces itself."""
+    kind, plain = type(array), np.asarray(array)
     if kind in REGISTERED or kind in copyreg.dispatch_table:
         return NotImplemented
-    if array.nbytes >= destination.least_value:
-        plain = np.asarray(array)
-        if _is_only_bytes(plain.dtype) and not (kind is np.ndarray and _offers_its_buffer(plain)):
-            order = "F" if plain.flags.fnc else "C"
-            if destination.takes(packer, plain.T if order == "F" else plain):
-                return _load, (TOKEN, kind, plain.shape, plain.dtype, order)
-    elif kind is np.ndarray:  # a message may have thousands
-        packer.pickle_small(kind, destination.least_value, DEFAULT_PROTOCOL)
+    if _is_only_bytes(plain.dtype) and not (kind is np.ndarray and _offers_its_buffer(plain)):
+        order = "F" if plain.flags.fnc else "C"
+        if packer.destination.takes(packer, plain.T if order == "F" else plain):
+            return _load, (TOKEN, kind, plain.shape, plain.dtype, order)
     return array.__reduce_ex__(DEFAULT_PROTOCOL)
 
 

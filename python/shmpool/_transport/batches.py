@@ -7,21 +7,20 @@ from typing import Any
 from .. import _core
 from .._runtime import WorkerRole, runtime
 from .destinations import Destination
-from .views import REGISTERED, is_users_code
+from .rules import is_users_code, make_rules
+from .views import REGISTERED
 
 
 class Trainer(Destination):
-    is_loader = True
-    least_value = 16 << 10
+    rules = make_rules(least_value=16 << 10, for_batch=True)
+    longest_pickle = 1 << 10  # so that a record is always short
 
     def __init__(self, owner: bytes, role: WorkerRole) -> None:
         self._pool, self._owner, self._role = role.pool, owner, role
 
     def takes(self, packer: _core.Packer, value: Any) -> bool:
-        is_large: bool = value.nbytes >= self.least_value
-        if is_large:
-            packer.add_value(value)
-        return is_large
+        packer.add_value(value)
+        return True
 
     def owner_in(self, pool: _core.Pool) -> bytes:
         return self._owner

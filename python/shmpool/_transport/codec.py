@@ -1,12 +1,9 @@
 """An object to a message and back, for batches, pipes and a child's arguments alike.
 
 A message is a pickle and its views. csrc/bindings/packer.h has the three kinds of view and the
-loops over them. Tensors and arrays are plug-ins, which are imported when their types are first met.
+loops over them.
 """
 
-import copyreg
-import functools
-import importlib
 import pickle
 from typing import Any, NamedTuple
 
@@ -14,16 +11,9 @@ from .. import _core, _errors
 from .._runtime import runtime
 from . import attachments
 from .destinations import Destination, OnFailure, Ticket
-from .views import REGISTERED, TOKEN, as_value, is_users_code, package_of, same
+from .views import as_value
 
 ONE_VIEW = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
-
-_PLUG_INS = {"torch": ".._torch.tensors", "numpy": ".arrays"}  # by the package of a base class
-# What pickling an object, or dropping it, may call.
-_HOOKS = (
-    *("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__"),
-    *("__getattribute__", "__getattr__", "__iter__", "items", "__del__"),
-)
 
 
 class Message(NamedTuple):
@@ -38,47 +28,15 @@ class UndeliverableError(RuntimeError):
     """A message's blocks are gone, or their pool is out of reach."""
 
 
-class _Pickler(pickle.Pickler):
-    __slots__ = ("reducer_override",)
+def encode(item: object, destination: Destination) -> bytes | _core.Packer:
+    """Returns an ordinary pickle if that is short and names no view.
 
-
-@functools.lru_cache(4096)
-def _way_of(kind: type) -> tuple[Any, bool]:
-    """A type's plug-in, and whether pickling or dropping one of its objects runs user code."""
-    if kind is _core.Block:
-        return _reduce_block, False
-    hooks = [vars(base)[name] for base in kind.__mro__ for name in _HOOKS if name in vars(base)]
-    is_users = any(map(is_users_code, hooks))
-    for package in _PLUG_INS.keys() & map(package_of, kind.__mro__):
-        if plug_in := importlib.import_module(_PLUG_INS[package], __package__).plug_in_for(kind):
-            return plug_in, is_users
-    return None, is_users
-
-
-def _reduce_block(packer: _core.Packer, block: _core.Block) -> Any:
-    packer.add_block(block)
-    return same, (TOKEN,)
-
-
-FOR_SHARING, FOR_BATCHES = (
-    _core.Rules(_way_of, REGISTERED, copyreg.dispatch_table, TOKEN, same, for_batch)
-    for for_batch in (False, True)
-)
-
-
-def encode(item: object, destination: Destination) -> _core.Packer:
-    """The packer holds the blocks until it is sealed. A batch's must be filled before that."""
-    is_batch = destination.is_loader
-    packer = _core.Packer(destination, FOR_BATCHES if is_batch else FOR_SHARING)
-    pickler = _Pickler(packer, 5, buffer_callback=packer.is_in_band)
-    pickler.reducer_override = packer.reduce  # type: ignore[method-assign]
+    A packer holds its blocks until it is sealed. A batch's must be filled before that.
+    """
     try:
-        pickler.dump(item)
-        if is_batch and packer.met_user_code:  # while the pickler keeps what the reducers made
-            packer.before_user_code()
+        return _core.encode(item, destination, destination.rules, destination.longest_pickle)
     except _core.Shortage as shortage:
         raise runtime.no_room(shortage, _errors.SHARE, shortage.request) from None
-    return packer
 
 
 def seal(packer: _core.Packer) -> Message:

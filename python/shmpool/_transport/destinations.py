@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from .. import _core, _errors
 from .._runtime import runtime
+from .rules import make_rules
 
 OnFailure = Callable[[Exception], object]
 
-_NEVER = 1 << 63
+ANY_LENGTH = 1 << 63
+_WORTH_A_BLOCK = 64 << 10
 _MOST_IN_FLIGHT = 64 << 20
 
 
@@ -26,11 +28,11 @@ class Destination:
     since that may reach another machine or be loaded twice.
     """
 
-    is_loader = False
-    least_value = _NEVER  # bytes from which a value or a pickle is worth a block
+    rules = make_rules(least_value=ANY_LENGTH)
+    longest_pickle = ANY_LENGTH  # a longer one is worth a block
 
     def takes(self, packer: _core.Packer, value: Any) -> bool:
-        """Add a value to the message, or return False to leave it in the pickle."""
+        """Add a large value to the message, or return False to leave it in the pickle."""
         return False
 
     def pool_for_moves(self) -> _core.Pool | None:
@@ -55,7 +57,8 @@ class Destination:
 class Channel(Destination):
     """A pipe, as its writers know it. It owns the messages that they write."""
 
-    least_value = 64 << 10
+    rules = make_rules(least_value=_WORTH_A_BLOCK)
+    longest_pickle = _WORTH_A_BLOCK
 
     pool: _core.Pool
     owner: bytes
@@ -73,8 +76,7 @@ class Channel(Destination):
             return False
 
     def takes(self, packer: _core.Packer, value: Any) -> bool:
-        is_large = value.nbytes >= self.least_value
-        return is_large and self.has_reader() and packer.copy_value(value, self.pool)
+        return self.has_reader() and packer.copy_value(value, self.pool)
 
     def pool_for_moves(self) -> _core.Pool | None:
         return self.pool if runtime.moves_storages() else None

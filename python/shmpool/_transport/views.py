@@ -20,7 +20,6 @@ REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  #
 # that view.
 TOKEN = pickle.PickleBuffer(bytearray())
 
-_HARMLESS = ("builtins", "collections", "copyreg", "enum", "numpy", "pathlib", "re", "torch")
 _WORTH_KEEPING_IN_PLACE = 256 << 10
 # Each costs a fork some system calls. A loop has few at a time; one that collects them gets copies.
 _MOST_IN_PLACE = 16
@@ -32,15 +31,6 @@ class _InPlace(list[weakref.ref[_core.Block]]):
 
 def same(view: T) -> T:
     return view
-
-
-def package_of(thing: object) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
-
-
-def is_users_code(function: object) -> bool:
-    """Whether it might change or free a buffer that has been pickled, and not yet been read."""
-    return package_of(getattr(function, "__objclass__", function)) not in _HARMLESS
 
 
 def as_value(block: _core.Block, size: int) -> memoryview | bytearray:

@@ -87,8 +87,8 @@ soak: $(VENV)/.extra-test
 	$(BIN)/cmake --build build/native --target soak --parallel $(JOBS)
 	build/native/soak 10000 1500000 $(or $(SEED),1)
 
-mutants: $(VENV)/.extra-test
-	$(BIN)/python $(PYTEST) tests/mutants
+mutants: $(VENV)/.extra-test $(VENV)/.extra-lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/mutants
 
 package: $(VENV)/.extra-test $(VENV)/.extra-package
 	$(BIN)/python -m pytest tests/package $(ARGS)

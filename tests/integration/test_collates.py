@@ -230,6 +230,17 @@ def test_tensor_in_a_collate_is_private_until_it_is_shared_on_purpose():
     assert answers == [False, True, 1] and holds(out, 2)
 
 
+def test_default_collates_output_that_is_shared_on_purpose_stays_shared():
+    kept = []
+
+    def collate(index):
+        kept.append(torch.utils.data.default_collate([tensor(0)]).share_memory_())
+        return kept[0].add_(index)
+
+    first, _ = collated(collate, 2)
+    assert holds(first[0], 1)
+
+
 def test_resizing_inside_a_collate_keeps_the_contents():
     def collate(index):
         count = SIZE // 4

@@ -170,6 +170,16 @@ def test_views_on_both_sides_of_a_reducer_still_alias(sent):
     assert second[0] == -1 and np.array_equal(second[1:], numbers()[2:])
 
 
+def test_array_and_tensor_on_one_loan_arrive_apart():
+    def make():
+        array = numbers()
+        return array, torch.from_numpy(array)
+
+    array, tensor = from_the_collate(make)
+    tensor += 1
+    assert np.array_equal(array, numbers()) and np.array_equal(tensor, numbers(1))
+
+
 class Offering:
     def __reduce__(self):
         return memory_of, (pickle.PickleBuffer(np.asfortranarray(numbers().reshape(-1, 8))),)

@@ -243,7 +243,7 @@ def test_value_of_several_gib_arrives(make):
 
 
 @pytest.mark.parametrize(
-    ("count", "size"), [(300, 300_000), pytest.param(100_000, 66_000, marks=pytest.mark.long)]
+    ("count", "size"), [(300, 300_000), pytest.param(100_000, 99_000, marks=pytest.mark.long)]
 )
 def test_kept_arrays_take_no_mapping_each_and_little_of_the_pool(count, size):
     usage, (reader, writer) = Usage(), FORK.Pipe()
@@ -310,7 +310,7 @@ def pass_values_until_killed(reader, writer, seed):
     kept = []
     while True:
         seed += 1
-        writer.send(numbers(seed, 70_000 * (1 + seed % 9)))
+        writer.send(numbers(seed, 100_000 * (1 + seed % 9)))
         kept = [*kept[-3:], reader.recv()]
         if seed % 5 == 0 and os.fork() == 0:
             time.sleep(0.005)

@@ -1,16 +1,21 @@
-"""The Python half of the hold rule: each part is broken in a copy, and a test must notice."""
+"""The rules of the Python and of the bindings: each is broken in a copy, and a test must notice."""
 
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pybind11
 import pytest
+from test_native_mutants import ENV
 
 import shmpool
 from shmpool import _core
-from support import ROOT, TESTS, python
+from support import ROOT, TESTS, python, run
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1200)
+
+RUNTIMES = ("libasan", "libstdc++")  # the second, so that ASan finds how C++ throws
 
 
 class Mutant(NamedTuple):
@@ -20,23 +25,27 @@ class Mutant(NamedTuple):
     test: str
 
 
+SETTLING = "test_settling.py::test_"
+KEPT = (
+    "test_collates.py::test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
+)
 MUTANTS = {
     "a storage that is made to move out keeps no block": Mutant(
-        "_storage.py",
-        "runtime.left_behind[reductions.StorageWeakRef(self)] = block",
+        "_torch/storage.py",
+        "runtime.hold_until(reductions.StorageWeakRef(self).expired, block)",
         "del block",
         "test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
     ),
     "share_memory_ moves a pool's storage": Mutant(
-        "_storage.py",
-        "            return self\n        if MOVES_IN_PLACE and is_selected()",
-        "            pass\n        if False and is_selected()",
+        "_torch/storage.py",
+        "            return self\n        if MOVES_IN_PLACE and",
+        "            pass\n        if False and",
         "test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
     ),
     "an array in the pool is shared with a fork": Mutant(
-        "_transport/batches.py",
-        "    block.make_private()\n",
-        "",
+        "_transport/views.py",
+        " and block.make_private():",
+        ":",
         "test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
     ),
     "the reading end of a pipe does not hold its channel": Mutant(
@@ -46,16 +55,57 @@ MUTANTS = {
         "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a message on a pipe belongs to its sender": Mutant(
-        "_transport/sharing.py",
-        "else channel and channel.owner)",
-        "else None)",
+        "_transport/destinations.py",
+        "return self.owner if self.has_reader() else None",
+        "return None",
         "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a loader's batches belong to their worker": Mutant(
-        "_loader/outbox.py",
-        "codec.seal(packer, self._route.channel)",
-        "codec.seal(packer, None)",
+        "_transport/batches.py",
+        "return self._owner",
+        "return None",
         "test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
+    ),
+    "a reducer's iterator is not watched": Mutant(
+        "_transport/batches.py",
+        "yield item\n            packer.before_user_code()",
+        "yield item",
+        SETTLING + "reducers_iterator_that_fills_a_scratch_array_gives_what_pickle_gives"
+        "[from_the_dataset]",
+    ),
+    "a loan is sent though something refers to it": Mutant(
+        "bindings/packer.cpp", "if (source.loan->redeem()) {", "if (true) {", KEPT + "[view]"
+    ),
+    "one loan serves a tensor and an array": Mutant(
+        "bindings/packer.cpp",
+        " || !lent_.insert(address).second) return false;\n  own_bytes_ += size;",
+        ") return false;\n  own_bytes_ += size;\n  loan->is_private = false;",
+        SETTLING + "array_and_tensor_on_one_loan_arrive_apart",
+    ),
+    "a storage with another owner is read late": Mutant(
+        "bindings/packer.cpp",
+        "if (!origin->value && !can_change_unseen(origin->storage)) continue;",
+        "if (!origin->value) continue;",
+        SETTLING + "reducers_that_fill_one_scratch_array_each_arrive_with_their_own_values"
+        "[from_numpy-from_the_dataset]",
+    ),
+    "a moved storage's old bytes are freed at once": Mutant(
+        "bindings/packer.cpp",
+        "old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));",
+        "move_into(pool_for_moves_.cast<Pool&>(), storage);",
+        SETTLING + "array_on_a_storage_that_moves_arrives_whole[reversed-through_a_pipe]",
+    ),
+    "a finalizer's weak reference is overlooked": Mutant(
+        "bindings/pickler.cpp",
+        "&& is_watched(object))",
+        "&& is_watched(object) && false)",
+        SETTLING + "collates_array_that_a_finalizer_rewrites_arrives_as_it_was[weakref-view]",
+    ),
+    "a loan that is shared on purpose stays a loan": Mutant(
+        "bindings/storages.cpp",
+        "collate_blocks::take_back(object->block->bytes().data());",
+        "",
+        "test_collates.py::test_default_collates_output_that_is_shared_on_purpose_stays_shared",
     ),
 }
 
@@ -69,26 +119,65 @@ runpy.run_module("pytest", run_name="__main__")
 """
 
 
-def run_test(copy, test, status):
-    return python("-c", PYTEST_ON_A_COPY, copy, f"{TESTS}/integration/{test}", status=status)[0]
+def run_tests(copy, *tests, status, env=None):
+    paths = [f"{TESTS}/integration/{test}" for test in tests]
+    return python("-c", PYTEST_ON_A_COPY, copy, *paths, status=status, env=env, timeout=550)[0]
+
+
+class Extension:
+    """A copy of the C++, built without optimisation so that a mutant is quick to compile."""
+
+    def __init__(self, tree, flags=""):
+        self.tree = tree
+        shutil.copytree(ROOT / "csrc", tree / "csrc")
+        shutil.copy(ROOT / "CMakeLists.txt", tree)
+        options = f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS={flags}"
+        found = f"-Dpybind11_DIR={pybind11.get_cmake_dir()}", "-DCMAKE_BUILD_TYPE=Debug"
+        run("cmake", "-S", tree, "-B", tree, "-DCMAKE_CXX_FLAGS_DEBUG=", *options, *found, env=ENV)
+
+    def install_in(self, copy):
+        run("cmake", "--build", self.tree, "--parallel", 2, env=ENV, timeout=550)
+        shutil.copy(self.tree / Path(_core.__file__).name, copy / shmpool.__name__)
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    return Extension(tmp_path_factory.mktemp("extension"))
 
 
 @pytest.fixture
 def copy(tmp_path):
-    shutil.copytree(ROOT / "python", tmp_path, dirs_exist_ok=True)
-    shutil.copy(_core.__file__, tmp_path / shmpool.__name__ / Path(_core.__file__).name)
-    return tmp_path
+    shutil.copytree(ROOT / "python", tmp_path / "python")
+    shutil.copy(_core.__file__, tmp_path / "python" / shmpool.__name__)
+    return tmp_path / "python"
 
 
-@pytest.mark.parametrize("test", sorted({mutant.test for mutant in MUTANTS.values()}))
-def test_control_passes_with_no_rule_broken(copy, test):
-    assert "1 passed" in run_test(copy, test, status=0)
+def test_controls_pass_with_no_rule_broken(copy, extension):
+    tests = sorted({mutant.test for mutant in MUTANTS.values()})
+    extension.install_in(copy)
+    assert f"{len(tests)} passed" in run_tests(copy, *tests, status=0)
 
 
 @pytest.mark.parametrize("name", MUTANTS)
-def test_broken_rule_is_caught(copy, name):
+def test_broken_rule_is_caught(copy, name, request):
     mutant = MUTANTS[name]
-    source = copy / "shmpool" / mutant.file
-    assert source.read_text().count(mutant.rule) == 1
-    source.write_text(source.read_text().replace(mutant.rule, mutant.broken))
-    assert "1 failed" in run_test(copy, mutant.test, status=1)
+    extension = request.getfixturevalue("extension") if mutant.file.endswith(".cpp") else None
+    source = (extension.tree / "csrc" if extension else copy / "shmpool") / mutant.file
+    text = source.read_text()
+    assert text.count(mutant.rule) == 1
+    source.write_text(text.replace(mutant.rule, mutant.broken))
+    if extension:
+        try:
+            extension.install_in(copy)
+        finally:
+            source.write_text(text)
+    assert "1 failed" in run_tests(copy, mutant.test, status=1)
+
+
+def test_bindings_pass_under_asan_and_ubsan(copy, tmp_path):
+    flags = "-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
+    Extension(tmp_path / "sanitized", flags).install_in(copy)
+    runtimes = [run("c++", f"-print-file-name={name}.so")[0].strip() for name in RUNTIMES]
+    env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    files = [f"test_{name}.py" for name in ("settling", "collates", "strided_views", "arrays")]
+    assert " passed" in run_tests(copy, *files, status=0, env=env)

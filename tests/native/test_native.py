@@ -42,7 +42,10 @@ def test_under_asan_and_ubsan(built, name, tmp_path):
     assert err.count("shmpool could not give a forked process") == children_ended
 
 
-@pytest.mark.parametrize("name", names("thread_test.cpp") + names("arena_test.cpp")[:2])
+@pytest.mark.parametrize(
+    "name",
+    names("thread_test.cpp") + names("arena_test.cpp")[:2] + names("housekeeping_test.cpp")[:2],
+)
 def test_under_tsan(built, name, tmp_path):
     if "main.cpp" not in run(built / "tsan", status=None)[1]:
         pytest.skip("TSan does not start with this kernel's address layout")

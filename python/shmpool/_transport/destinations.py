@@ -12,7 +12,7 @@ from .rules import make_rules
 OnFailure = Callable[[Exception], object]
 
 ANY_LENGTH = 1 << 63
-_WORTH_A_BLOCK = 64 << 10
+_WORTH_A_BLOCK = 96 << 10  # below this, writing to the pipe is as fast
 _MOST_IN_FLIGHT = 64 << 20
 
 

@@ -26,9 +26,9 @@ import torch
 FORK = multiprocessing.get_context("fork")
 LIBC = ctypes.CDLL(None)
 LIBC.malloc.restype = ctypes.c_void_p
-# In int32s: the longest inline pickle, a batch's array, a loan or a pipe's value, an array that is
+# In int32s: the longest inline pickle, a batch's array, a loan, a pipe's value, an array that is
 # used in place, and a copy that lets go of the GIL.
-THRESHOLDS = [size // 4 for size in (1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)]
+THRESHOLDS = [size // 4 for size in (1 << 10, 16 << 10, 64 << 10, 96 << 10, 256 << 10, 1 << 20)]
 STEPS = 4
 
 Pair = collections.namedtuple("Pair", "first second")

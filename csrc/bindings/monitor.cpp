@@ -2,7 +2,6 @@
 // Locking: every call keeps the GIL.
 #include "bindings/monitor.h"
 
-#include <algorithm>
 #include <array>
 
 #include "pool/snapshot.h"
@@ -110,12 +109,6 @@ void bind_workers(py::module_& module, PoolClass& pool) {
     }
     return nullptr;
   };
-  // Read without the lock, so it is only good for an estimate.
-  const auto count_slots = [](const Pool& self) {
-    const auto& ledger = self.header().ledger;
-    const auto is_taken = [](const auto& serial) { return serial != 0; };
-    return std::count_if(ledger.serials.begin(), ledger.serials.begin() + ledger.slots, is_taken);
-  };
   const auto serve = [](Pool& self, std::string_view trainer, uint64_t loader, int worker_id) {
     const Slot slot = self.this_process().id;
     Member& member = self.header().members[slot];
@@ -129,7 +122,6 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   pool.def("member_at", member_at, py::return_value_policy::reference_internal)
       .def("worker_of", worker_of, py::return_value_policy::reference_internal)
       .def("serve", serve, py::return_value_policy::reference_internal)
-      .def("count_slots", count_slots)
       .def("is_nearly_full", &housekeeping::is_nearly_full)
       .def_property(
           "need", [](const Pool& self) { return housekeeping::outlook_of(self).need.load(); },

@@ -20,10 +20,10 @@ _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 class Clock:
     """Notes each change of activity in the pool's header, and adds up the times of an epoch."""
 
-    def __init__(self, pool: _core.Pool, member: _core.Member, log: bool) -> None:
+    def __init__(self, member: _core.Member, log: bool) -> None:
         self.member, self._log = member, log
         self.batch = -1
-        self._gauges = Gauges(pool.count_slots)
+        self._gauges = Gauges()
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
         self._first_sample_at = 0
@@ -60,8 +60,8 @@ class Clock:
             self._uncopied += uncopied_bytes
             self._copied += copied_bytes
             self._pickled += pickled_bytes
-            if self._since >= gauges.due:
-                gauges.read(self._since)
+            if (busy := spent[_DATASET] + spent[_COLLATE] + spent[_SENDING]) >= gauges.due:
+                gauges.read(self._since, busy)
         return (
             self._batches,
             self._first_sample_at,
@@ -73,6 +73,7 @@ class Clock:
             self._copied,
             self._pickled,
             self._pickled_type,
+            gauges.grown,
             gauges.packed,
         )
 

@@ -9,6 +9,7 @@ import itertools
 from .._errors import amount, ignoring
 from .._runtime import runtime
 from . import usage
+from .activity import Cost
 from .vitals import Vitals
 from .watch import Watch, pids_of_all_workers
 
@@ -24,7 +25,7 @@ class Pressure:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self.due = self._sample_due = self._began = 0.0
-        self._vitals: dict[int, Vitals] = {}  # they outlast an epoch, as persistent workers do
+        self._costs: dict[int, Cost] = {}  # they outlast an epoch, as persistent workers do
         self._samples: list[int] = []
 
     def check(self, now: float, is_warm: bool) -> None:
@@ -41,13 +42,12 @@ class Pressure:
 
     def _steady_growth(self) -> int:
         """Memory comes and goes with each batch, so it is the floor of the samples that counts."""
-        for worker_id, cost in self._watch.epochs.costs.copy().items():
-            self._vitals[worker_id] = Vitals.unpack(cost.vitals)
+        self._costs.update(self._watch.epochs.costs)
         samples = self._samples
-        samples.append(sum(each.grown_bytes for each in self._vitals.values()))
+        samples.append(sum([cost.grown_bytes for cost in self._costs.values()]))
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])
-        if len(samples) < _FEWEST_SAMPLES:
+        if len(samples) < _FEWEST_SAMPLES or samples[-1] < _LEAST_GROWTH:
             return 0
         edges = [len(samples) * third // 3 for third in range(4)]
         floors = [min(samples[start:end]) for start, end in itertools.pairwise(edges)]
@@ -58,7 +58,8 @@ class Pressure:
         limit = runtime.part(_Limit).size
         if growth < min(_NOTABLE_GROWTH, limit // 8):
             return
-        last = max(growth, sum(each.private_bytes for each in self._vitals.values()))
+        vitals = [Vitals.unpack(cost.vitals) for cost in self._costs.values()]
+        last = max(growth, sum(each.private_bytes for each in vitals))
         runtime.warn_once(
             "growth",
             lambda: (

@@ -9,7 +9,6 @@ import os
 import resource
 import threading
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from .._errors import ignoring
@@ -17,7 +16,8 @@ from . import cores, proc
 from .footprint import Footprint
 
 _MILLISECOND = 10**6
-_BUDGET = 1 / 400  # of the cores' time, for each of the two kinds of reading, over all workers
+_BUDGET = 1 / 400  # of a worker's time, for each of the three kinds of reading
+_FIRST_FOOTPRINT = 32 << 20  # until a worker has touched this much, its page faults say enough
 _LONGEST_STEP = 0.0002  # seconds
 
 
@@ -34,7 +34,6 @@ class Vitals(NamedTuple):
     threads: int = 1  # its own, and the busy ones that native code has started
     thread_remedies: str = ""
     private_bytes: int = 0
-    grown_bytes: int = 0  # since an early moment of its life
 
     @staticmethod
     def unpack(packed: bytes) -> "Vitals":
@@ -42,13 +41,17 @@ class Vitals(NamedTuple):
 
 
 class Gauges:
-    """`read` is to be called when `due` has come. Times are nanoseconds of time.monotonic()."""
+    """`read` is to be called once the worker has been busy for `due` in this epoch.
 
-    def __init__(self, count_processes: Callable[[], int]) -> None:
-        self._count_processes = count_processes
+    So a worker with little to do takes few readings. Times are in nanoseconds.
+    """
+
+    def __init__(self) -> None:
         self._vitals = Vitals()
         self.packed = marshal.dumps(())
+        self.grown = 0  # bytes of private memory, since its footprint was first taken
         self.due = self._cores_due = self._memory_due = self._began = 0
+        self._first_peak = self._touched = 0
         self._footprint: Footprint | None = None
         self._maps: bytes | None = None
         self._quota: cores.Quota | None = None
@@ -58,49 +61,50 @@ class Gauges:
         self._waits: dict[int, int] = {}  # also of the threads that have ended
 
     def begin_epoch(self, now: int) -> None:
-        self.due = self._began = now
-        self._cores_due = max(self._cores_due, now + self._pause_after(_MILLISECOND // 5))
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        self._began, self.due, self._cores_due = now, 0, 50 * _MILLISECOND
         # A worker that is gone by then does not pay for a footprint.
-        self._memory_due = self._memory_due or now + self._pause_after(_MILLISECOND)
-        self._cpu_before = resource.getrusage(resource.RUSAGE_SELF)[:2]
+        self._memory_due = self._memory_due or now + 400 * _MILLISECOND
+        self._cpu_before, self._first_peak = used[:2], self._first_peak or used.ru_maxrss
         # A thread's counts start at zero, so after a fork there is nothing to take off.
         self._threads_before = _schedules() if sum(self._cpu_before) > 0.05 else {}
         self._waits = {}
         self._throttled_before = self._quota.throttled_ns() if self._quota else 0
         self._vitals = self._vitals._replace(span=0, core_wait=0, throttled=0, threads=1)
 
-    def read(self, now: int) -> None:
-        self.due, began = now + self._pause_after(_MILLISECOND // 50), time.thread_time_ns()
-        if now >= self._cores_due:
+    def read(self, now: int, busy: int) -> None:
+        self.due = busy + 8 * _MILLISECOND
+        if busy >= self._cores_due:
+            began = time.thread_time_ns()
             self._read_cores(now)
             # What a young worker's first steps cost says nothing about the later ones.
-            most = (now - self._began) // 1000 + _MILLISECOND // 5
-            pause = self._pause_after(min(most, time.thread_time_ns() - began))
-            self._cores_due = now + max(100 * _MILLISECOND, pause)
-        if now >= self._memory_due:
-            began = time.thread_time_ns()
-            self._read_memory()
-            has_figure = self._footprint is not None and self._footprint.private is not None
-            cost = time.thread_time_ns() - began if has_figure else _MILLISECOND // 10
-            self._memory_due = now + self._pause_after(cost)
+            pause = min(busy, int((time.thread_time_ns() - began) / _BUDGET))
+            self._cores_due = busy + max(50 * _MILLISECOND, pause)
         used = resource.getrusage(resource.RUSAGE_SELF)
-        private = None if self._footprint is None else self._footprint.private
-        if private is None:  # each page that a young process owns has cost it a fault
-            private = min(used.ru_minflt * mmap.PAGESIZE, used.ru_maxrss << 10)
+        # Each page that a process gains costs it a fault, or raises its peak if it is a huge one.
+        touched = used.ru_minflt * mmap.PAGESIZE + ((used.ru_maxrss - self._first_peak) << 10)
+        if touched >= max(_FIRST_FOOTPRINT, self._touched + self._has_footprint() * (1 << 20)):
+            self.due = min(self.due, busy + _MILLISECOND)
+            if now >= self._memory_due:
+                self._touched = touched
+                self._read_memory(now)
         self._vitals = self._vitals._replace(
             user_cpu=used.ru_utime - self._cpu_before[0],
             system_cpu=used.ru_stime - self._cpu_before[1],
-            private_bytes=private,
+            private_bytes=self._private(used.ru_minflt, used.ru_maxrss),
         )
         self.packed = marshal.dumps(tuple(self._vitals))
 
-    def _pause_after(self, cost: int) -> int:
-        """Where there are more than two processes for each core, they share the budget."""
-        cpus = len(self._vitals.cpus or os.sched_getaffinity(0))
-        return int(cost / _BUDGET * max(1, self._count_processes() / (2 * cpus)))
+    def _has_footprint(self) -> bool:
+        return self._footprint is not None and self._footprint.private is not None
+
+    def _private(self, faults: int, peak_kib: int) -> int:
+        if self._footprint is not None and self._footprint.private is not None:
+            return self._footprint.private
+        return min(max(faults * mmap.PAGESIZE, (peak_kib - self._first_peak) << 10), peak_kib << 10)
 
     def _read_cores(self, now: int) -> None:
-        if self._quota is None and self._vitals.span > 0:  # not at once: it takes a millisecond
+        if self._quota is None and self._vitals.span > 0:  # not at first: it takes a millisecond
             self._quota = cores.Quota()
             self._throttled_before = self._quota.throttled_ns()
         own = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
@@ -124,15 +128,18 @@ class Gauges:
             throttled = (self._quota.throttled_ns() - self._throttled_before) / 1e9
             self._vitals = self._vitals._replace(quota=self._quota.cores, throttled=throttled)
 
-    def _read_memory(self) -> None:
+    def _read_memory(self, now: int) -> None:
         """Each call takes one short step, so that no batch is held up for long."""
+        began, is_routine = time.thread_time_ns(), self._has_footprint()
         if self._footprint is not None:
             self._footprint.advance(_LONGEST_STEP)
-            self._vitals = self._vitals._replace(grown_bytes=self._footprint.grown)
+            self.grown = self._footprint.grown
         elif self._maps is None:
             self._maps = proc.read("/proc/self/maps")
         else:
             self._footprint, self._maps = Footprint("self", self._maps), None
+        pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
+        self._memory_due = now + int(pause)
 
 
 def _schedules() -> dict[int, list[int]]:

@@ -15,8 +15,6 @@
 
 namespace shmpool::os {
 
-constexpr int kPrivatePages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-
 bool huge_pages_are_wanted() {
   if (const char* setting = std::getenv("NUMPY_MADVISE_HUGEPAGE")) {
     int number = 0;
@@ -45,7 +43,8 @@ uint64_t resident_bytes(std::byte* start, uint64_t size) {
 
 Pages::Pages(uint64_t size, uint64_t alignment)
     : mapped_size_(size + alignment),
-      mapped_(mmap(nullptr, mapped_size_, PROT_NONE, kPrivatePages, -1, 0)),
+      mapped_(mmap(nullptr, mapped_size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                   -1, 0)),
       start_(static_cast<std::byte*>(mapped_)) {
   if (mapped_ == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(),
@@ -67,8 +66,8 @@ bool Pages::discard(uint64_t offset, uint64_t size) const {
 
 // Only a new mapping ends the commitment. Taking away the right to write does not.
 bool Pages::withdraw(uint64_t offset, uint64_t size) const {
-  if (mmap(at(offset), size, PROT_READ, kPrivatePages | MAP_FIXED, -1, 0) == MAP_FAILED)
-    return false;
+  constexpr int kInPlace = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+  if (mmap(at(offset), size, PROT_READ, kInPlace, -1, 0) == MAP_FAILED) return false;
   prefer_huge(offset, size);
   return true;
 }

@@ -6,6 +6,7 @@ It needs Debian's g++-aarch64-linux-gnu and qemu-user.
 import os
 import re
 import sys
+import sysconfig
 from pathlib import Path
 
 import pybind11
@@ -46,7 +47,12 @@ def built():
 
 def test_extension_compiles_and_links():
     """Against this machine's Python headers, so the result is not one to install."""
-    options = f"-Dpybind11_DIR={pybind11.get_cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"
+    options = (
+        "-DCMAKE_BUILD_TYPE=Debug",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DPython_INCLUDE_DIR={sysconfig.get_path('include')}",
+    )
     (library,) = build(ROOT, BUILD / "extension", options, ["_core"]).glob("_core*.so")
     assert "AArch64" in run("aarch64-linux-gnu-readelf", "--file-header", library)[0]
 

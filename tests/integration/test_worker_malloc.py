@@ -5,6 +5,7 @@ import ctypes.util
 import io
 import os
 import resource
+import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,7 +24,10 @@ M_MMAP_THRESHOLD = -3
 PIECE = 12 * MIB
 PAGES = PIECE // resource.getpagesize()
 
-pytestmark = pytest.mark.skipif(not hasattr(LIBC, "malloc_trim"), reason="needs glibc")
+pytestmark = pytest.mark.skipif(
+    not hasattr(LIBC, "malloc_trim") or sysconfig.get_config_var("Py_GIL_DISABLED") == 1,
+    reason="needs bytes that come from glibc's malloc, and a free-threaded Python uses mimalloc",
+)
 
 
 def private_memory(pid=None):

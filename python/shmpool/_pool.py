@@ -11,7 +11,7 @@ class Stats:
     """Bytes are payload; the tables come on top.
 
     The first five fields are about the batches of a process and its workers, and they alone decide
-    equality. The others are about all other sharing in its family of processes.
+    equality. The others are about the sharing pool, which relatives have in common.
     """
 
     reserved_bytes: int = 0

@@ -33,6 +33,7 @@ def compare(command, ranks=1, use="per_batch", method="fork"):
     for stock, pooled in zip(results("0"), results("1"), strict=True):
         assert pooled["digest"] == stock["digest"]
         assert stock[use] == 0 and pooled[use] >= 1
+    return stock, pooled
 
 
 @METHODS
@@ -43,6 +44,12 @@ def test_same_batches_and_weights_through_the_pool(name, method):
 
 def test_torchrl_collects_the_same_rollouts_through_the_sharing_pool():
     compare(lambda _: [JOBS, "torchrl"], use="shared_blocks")
+
+
+@pytest.mark.parametrize("name", ["batchgenerators", "vector_environment"])
+def test_same_arrays_through_the_sharing_pool(name):
+    stock, pooled = compare(lambda _: [JOBS.with_name("array_jobs.py"), name], use="reserved")
+    print(f"{name}: {pooled['per_s'] / stock['per_s']:.1f} times as fast as stock")
 
 
 @METHODS

@@ -287,6 +287,11 @@ bool write_at_once(int fd, std::string_view bytes) {
          uninterrupted([&] { return write(fd, bytes.data(), bytes.size()); }) >= 0;
 }
 
+bool has_peer(int fd) {
+  pollfd request{.fd = fd, .events = 0, .revents = 0};
+  return uninterrupted([&] { return poll(&request, 1, 0); }) == 0;
+}
+
 int process_id() { return getpid(); }
 
 uint64_t now() {

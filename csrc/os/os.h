@@ -118,6 +118,8 @@ uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
 // Writes up to PIPE_BUF bytes whole, or returns false if that would wait or fail.
 bool write_at_once(int fd, std::string_view bytes);
+// Whether the other end of a pipe or a socket pair is still open in any process.
+bool has_peer(int fd);
 int process_id();
 // Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
 uint64_t now();

@@ -136,6 +136,7 @@ void start_if_grown() {
 void keep_attached(std::shared_ptr<Pool> pool) {
   start();
   const std::scoped_lock lock(state().mutex);
+  std::erase(state().attached, pool);
   state().attached.push_back(std::move(pool));
 }
 

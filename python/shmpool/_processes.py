@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _core, _errors
 from ._descriptor import Descriptor
+from ._diagnostics import task_pools
 from ._queues import tasks
 from ._runtime import Choice, runtime
 from ._transport.attachments import Launch
@@ -63,6 +64,7 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
             return
         if runtime.choice.on:
             tasks.mark_channels(process)
+            task_pools.note_start(process)
             runtime.open_sharing_pool()  # before the child exists, so that they have the same one
         with Launch() as launch:
             # With the process, because a forkserver misses later changes to the environment.

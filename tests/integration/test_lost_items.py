@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -128,6 +129,40 @@ def test_message_is_read_through_a_duplicate_of_a_closed_end(name, duplex, when)
     others = reuse_free_blocks()
     assert is_the_item(duplicate.recv()) and all((other == -1).all() for other in others)
     sender.join()
+
+
+@pytest.mark.usefixtures("pool")
+def test_another_program_reads_what_was_sent_before_its_end_was_closed_here():
+    mine, theirs = FORK.Pipe()
+    code = f"""if True:
+        from multiprocessing.connection import Connection
+        input()
+        end = Connection({theirs.fileno()})
+        end.send(int(end.recv().sum()))
+    """
+    options = {"pass_fds": [theirs.fileno()], "stdin": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **options) as program:
+        mine.send(np.ones(15_000))
+        theirs.close()
+        shmpool.stats()
+        program.communicate(b"\n", PATIENCE)
+        assert receive(mine) == 15_000
+
+
+def test_globals_are_finalized_at_exit_and_may_still_send():
+    code = """if True:
+        import multiprocessing, shmpool
+        class Sent:
+            def method(self): pass
+        class Last:
+            def __del__(self):
+                self.ends[0].send("closing")
+                print(self.ends[1].recv(), file=self.file, flush=True)
+        last = Last()
+        last.ends, last.file = multiprocessing.Pipe(), open(1, "w")
+        last.ends[1].send(Sent())
+    """
+    assert python("-c", code, env={"SHMPOOL": "1"}) == ("closing\n", "")
 
 
 @moves_in_place

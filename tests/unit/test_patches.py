@@ -47,6 +47,7 @@ def private_names_used():
 
 def test_check_covers_every_private_name_that_the_code_uses():
     names = [name for _, patch in all_patches() for name in (patch.name, *patch.needs)]
+    names += [name for group in _patches.GROUPS.values() for name in group.relies_on]
     checked = {part for name in names for part in re.split("[:.#]", name)}
     assert private_names_used() - checked == {"_swap_data_ptr_"}  # which old releases do without
 
@@ -56,7 +57,10 @@ BREAKAGES = {
     "del torch.utils.data._utils.pin_memory._pin_memory_loop": {"loader", "launch"},
     "del torch.multiprocessing.pool.clean_worker": {"torch's Pool"},
     "del multiprocessing.pool.Pool._get_sentinels": {"pool thread"},
-    "multiprocessing.queues.Queue.put = lambda self: self._is_new": {"queues", "torch's Pool"},
+    "multiprocessing.queues.JoinableQueue.put = lambda self: self._is_new": {
+        "queues",
+        "torch's Pool",
+    },
 }
 
 

@@ -13,10 +13,8 @@ from .._runtime import runtime
 from . import deaths
 from .watch import oom_kills
 
-_BURST, _SECONDS_BETWEEN = (
-    8,
-    10.0,
-)  # a Pool whose processes die as they start replaces them for ever
+# A Pool whose processes die as they start replaces them for ever.
+_BURST, _SECONDS_BETWEEN = 8, 10.0
 
 
 class _Watched(weakref.WeakKeyDictionary[BaseProcess, int | None]):
@@ -34,20 +32,9 @@ class _Watched(weakref.WeakKeyDictionary[BaseProcess, int | None]):
         return True
 
 
-def noting_processes(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def _repopulate_pool_static(
-        ctx: Any, kind: Any, processes: int, pool: list[Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        if not _is_on():
-            return stock(ctx, kind, processes, pool, *args, **kwargs)
-        kills, old = oom_kills(), len(pool)
-        try:
-            return stock(ctx, kind, processes, pool, *args, **kwargs)
-        finally:
-            new = [each for each in pool[old:] if isinstance(each, BaseProcess)]  # not threads
-            runtime.part(_Watched).update(dict.fromkeys(new, kills))
-
-    return _repopulate_pool_static
+def note_start(process: BaseProcess) -> None:
+    if "PoolWorker" in process.name and _is_on():
+        runtime.part(_Watched)[process] = oom_kills()
 
 
 def warning_of_deaths(stock: Callable[..., Any]) -> Callable[..., Any]:

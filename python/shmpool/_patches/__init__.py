@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .. import _compat, _log
 from .._runtime import runtime
 from .._transport.views import REGISTERED
-from .patch import Patch
+from .patch import Patch, within
 
 
 class Group(NamedTuple):
@@ -37,7 +37,15 @@ GROUPS = {
     "tensors": Group("tensors", "the pool is off", ("torch",)),
     "start": Group("processes", "loaders and spawned children do not use the pool"),
     "loader": Group("loader", "loaders send their batches over a queue", ("tensors", "start")),
-    "launch": Group("launch", "workers start more slowly", ("loader",)),
+    "launch": Group(
+        "",
+        "workers start as on stock",
+        ("loader",),
+        (
+            *within("multiprocessing.forkserver:_forkserver.", "_preload_modules _forkserver_pid"),
+            *within("multiprocessing.popen_", "forkserver:Popen#_fds spawn_posix:Popen#_fds"),
+        ),
+    ),
     "queues": Group("queues", "pipes and queues are as on stock", ("SHMPOOL_QUEUES",)),
     "pool deaths": Group("watching", "a Pool's deaths are not reported", ("SHMPOOL_QUEUES",)),
     "torch's Pool": Group(

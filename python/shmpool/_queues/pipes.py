@@ -9,7 +9,9 @@ import fcntl
 import os
 import pickle
 import socket
+import sys
 import termios
+import weakref
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NamedTuple
@@ -33,6 +35,7 @@ class Ends(NamedTuple):
 
     reading: _core.Block | None = None
     writing: Channel | None = None
+    peer: Callable[[], Any] = lambda: None  # the other end, if this process made the pipe
 
 
 class _Unopened(bytes):
@@ -57,16 +60,18 @@ def with_channels(stock: Callable[..., Any]) -> Callable[..., Any]:
                 capacity = runtime.part(_socket_capacity) if duplex else _PIPE_CAPACITY
                 forth = _open_channel(pool, capacity)
                 back = _open_channel(pool, capacity) if duplex else _NO_ENDS
-                setattr(first, _ENDS, Ends(forth.reading, back.writing))
-                setattr(second, _ENDS, Ends(back.reading, forth.writing))
+                setattr(first, _ENDS, Ends(forth.reading, back.writing, weakref.ref(second)))
+                setattr(second, _ENDS, Ends(back.reading, forth.writing, weakref.ref(first)))
         return first, second
 
     return pipe
 
 
 def sending(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def send(self: Any, obj: object) -> None:
-        channel = getattr(self, _ENDS, _NO_ENDS).writing
+        channel = None if is_finalizing() else getattr(self, _ENDS, _NO_ENDS).writing
         if channel is None or not parcels.may_replace(_connection._ForkingPickler):
             stock(self, obj)
         elif type(parcel := parcels.wrap(obj, channel)) is Parcel:
@@ -88,24 +93,31 @@ def write(put: Callable[..., Any], carrier: object, parcel: Parcel, channel: Cha
 
 
 def receiving_bytes(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def recv_bytes(self: Any, maxlength: int | None = None) -> Any:
         data = stock(self, maxlength)
-        if _NAMES_THE_CODEC in data[:64] and (ends := getattr(self, _ENDS, None)):
+        if not is_finalizing() and _NAMES_THE_CODEC in data[:64] and hasattr(self, _ENDS):
             data = _Unopened(data)
-            data.channel = ends.reading
+            data.channel = getattr(self, _ENDS).reading
         return data
 
     return recv_bytes
 
 
 def closing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def _close(self: Any, *args: Any) -> None:
-        ends = self.__dict__.pop(_ENDS, None)
+        if is_finalizing() or (ends := vars(self).pop(_ENDS, None)) is None:
+            stock(self, *args)
+            return
         try:
-            if ends is not None and ends.reading is not None:
-                _pass_to_duplicate(self._handle, ends.reading)
+            if ends.reading is not None:
+                _keep_for_other_readers(self._handle, ends.reading, ends.peer)
         finally:
             stock(self, *args)
+        runtime.release_what_is_over()
 
     return _close
 
@@ -113,7 +125,7 @@ def closing(stock: Callable[..., Any]) -> Callable[..., Any]:
 def connection_reducer(stock: Callable[..., Any]) -> Callable[..., Any]:
     def reduce_connection(end: Any) -> Any:
         reduced = stock(end)
-        reading, writing = getattr(end, _ENDS, _NO_ENDS)
+        reading, writing, _ = getattr(end, _ENDS, _NO_ENDS)
         if reading is None and writing is None:
             return reduced
         fields = reading, writing and (vars(writing) | {"pool": writing.pool.address()})
@@ -151,11 +163,20 @@ def _socket_capacity() -> int:
         return probe.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
 
 
-def _pass_to_duplicate(fd: int, channel: _core.Block) -> None:
-    """Unread messages must last if this process can read them through another descriptor."""
+def _keep_for_other_readers(fd: int, channel: _core.Block, peer: Callable[[], Any]) -> None:
+    """Unread messages must last while a duplicate of a descriptor that is closing can read them.
+
+    The pipe's other end can tell whether there is one anywhere. Without it, this process's are found.
+    """
+
+    def peer_is_alone() -> bool:
+        end = peer()
+        return end is None or end.closed or not _core.has_peer(end.fileno())
+
     with contextlib.suppress(OSError):
         if not any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4))):
             return
+        runtime.hold_until(peer_is_alone, channel)
         identity = _as_reader(fd)
         for other in map(int, os.listdir("/proc/self/fd")):
             if other != fd and _as_reader(other) == identity:

@@ -8,6 +8,7 @@ import functools
 import queue
 import select
 import selectors
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing import connection, queues
@@ -23,11 +24,10 @@ _LONGEST_AT_ONCE = select.PIPE_BUF - 4  # written whole, behind its four bytes o
 
 
 def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def put(self: Any, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        kind = type(self)
-        # A subclass with a feeder of its own, such as loky's, pickles in its own way.
-        has_stock_feeder = kind._start_thread is _Queue._start_thread and kind._feed is _Queue._feed
-        if has_stock_feeder and not self._closed and parcels.may_replace(_queues._ForkingPickler):
+        if not is_finalizing() and not self._closed and _pickles_as_stock(type(self)):
             if self._sem._semlock._is_zero():
                 timeout = _wait_for_slot(self, block, timeout)
             parcel = _wrap(self, obj)
@@ -40,8 +40,10 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def simple_putting(stock: Callable[..., Any]) -> Callable[..., Any]:
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
     def put(self: Any, obj: object) -> None:
-        channel = pipes.channel_of(self._writer)
+        channel = None if is_finalizing() else pipes.channel_of(self._writer)
         if channel is None or not parcels.may_replace(_queues._ForkingPickler):
             stock(self, obj)
             return
@@ -58,6 +60,12 @@ def simple_putting(stock: Callable[..., Any]) -> Callable[..., Any]:
             stock(self, Pickled(parcel))
 
     return put
+
+
+def _pickles_as_stock(kind: Any) -> bool:
+    """A subclass with a feeder of its own, such as loky's, pickles in its own way."""
+    has_stock_feeder = kind._start_thread is _Queue._start_thread and kind._feed is _Queue._feed
+    return has_stock_feeder and parcels.may_replace(_queues._ForkingPickler)
 
 
 def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | None:

@@ -1,5 +1,6 @@
 """How the codec treats each type. Tensors and arrays are plug-ins, imported when first met."""
 
+import atexit
 import copyreg
 import functools
 import importlib
@@ -50,6 +51,10 @@ def _way_of(kind: type) -> tuple[Any, bool, int | None]:
         if plug_in := importlib.import_module(_PLUG_INS[package], __package__).plug_in_for(kind):
             return plug_in, is_users, pickle.DEFAULT_PROTOCOL if package == "numpy" else None
     return None, is_users, None
+
+
+# It refers to the program's classes, and so to its globals, which must be finalized in good time.
+atexit.register(_way_of.cache_clear)
 
 
 def _package_of(thing: object) -> str:

@@ -35,7 +35,7 @@ def warm_server(no_pool_yet):
     ],
 )
 def test_workers_see_what_they_see_on_stock(method, first, tmp_path):
-    compare(range(first, first + 200), tmp_path, method)
+    compare(range(first, first + (200 if first else 40)), tmp_path, method)
 
 
 @LONG

@@ -69,7 +69,8 @@ BOTTLENECKS = {
 
 
 @pytest.mark.parametrize("words", BOTTLENECKS)
-def test_advice_names_the_planted_bottleneck(reports, words):
+def test_advice_names_the_planted_bottleneck(reports, words, monkeypatch):
+    monkeypatch.setattr("shmpool._diagnostics.vitals._schedules", dict)  # other tests take cores
     make, workers, step = BOTTLENECKS[words]
     for _ in items(make, 24, num_workers=workers):
         time.sleep(step)

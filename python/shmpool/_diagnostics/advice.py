@@ -115,7 +115,7 @@ class _Cores:
         binders = [name for name in _BINDERS if os.environ.get(name, "").lower() not in unbound]
         # A place of OpenMP's is one core, which may have two CPUs.
         is_narrow = len(self._cpus) <= (2 if binders else 1) and len(self._cpus) < machine
-        if not is_narrow or not self._are_all_used or not (binders or self._did_wait):
+        if not is_narrow or sum(map(bool, (binders, self._are_all_used, self._did_wait))) < 2:
             return None
         cause = (
             f"{binders[0]}={os.environ[binders[0]]}, with which OpenMP binds the trainer's thread,"

@@ -166,7 +166,7 @@ def _socket_capacity() -> int:
 def _keep_for_other_readers(fd: int, channel: _core.Block, peer: Callable[[], Any]) -> None:
     """Unread messages must last while a duplicate of a descriptor that is closing can read them.
 
-    The pipe's other end can tell whether there is one anywhere. Without it, this process's are found.
+    The pipe's other end tells whether there is one anywhere. This process's are also sought.
     """
 
     def peer_is_alone() -> bool:

@@ -15,9 +15,16 @@ bool is_watched(py::handle object) {
 class Pickler {
  public:
   explicit Pickler(const Rules& rules) {
-    static PyMethodDef write{"write", hook<&Packer::write>, METH_O, nullptr};
-    static PyMethodDef reduce{"reduce", hook<&Packer::reduce>, METH_O, nullptr};
-    static PyMethodDef is_in_band{"is_in_band", hook<&Packer::is_in_band>, METH_O, nullptr};
+    static PyMethodDef write{
+        .ml_name = "write", .ml_meth = hook<&Packer::write>, .ml_flags = METH_O, .ml_doc = nullptr};
+    static PyMethodDef reduce{.ml_name = "reduce",
+                              .ml_meth = hook<&Packer::reduce>,
+                              .ml_flags = METH_O,
+                              .ml_doc = nullptr};
+    static PyMethodDef is_in_band{.ml_name = "is_in_band",
+                                  .ml_meth = hook<&Packer::is_in_band>,
+                                  .ml_flags = METH_O,
+                                  .ml_doc = nullptr};
     const py::capsule self(this);
     const auto bound = [&](PyMethodDef& method) {
       return checked(PyCFunction_NewEx(&method, self.ptr(), nullptr));
@@ -71,8 +78,8 @@ py::object encode(py::handle item, py::handle destination, const Rules& rules, u
   const auto packer = std::make_shared<Packer>(destination, rules);
   pickler->dump(item, *packer);
   if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
-  py::object whole = packer->whole_pickle(limit);
-  return whole.is_none() ? py::cast(packer) : whole;
+  if (py::object whole = packer->whole_pickle(limit); !whole.is_none()) return whole;
+  return py::cast(packer);
 }
 
 }  // namespace

@@ -57,7 +57,10 @@ PyObject* call_if_long_list(PyObject* function, PyObject* value) {
 }
 
 py::object for_long_lists(const py::function& function) {
-  static PyMethodDef method{"for_long_lists", call_if_long_list, METH_O, nullptr};
+  static PyMethodDef method{.ml_name = "for_long_lists",
+                            .ml_meth = call_if_long_list,
+                            .ml_flags = METH_O,
+                            .ml_doc = nullptr};
   PyObject* made = PyCFunction_New(&method, function.ptr());
   if (made == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(made);

@@ -175,8 +175,9 @@ void bind_storages(py::module_& module) {
   module.def("copy_into", [](Pool& pool, py::handle storage) {
     return storage_or_none(copy_of(pool, storage));
   });
-  module.def("move_into",
-             [](Pool& pool, py::handle storage) { return bool(move_into(pool, storage)); });
+  module.def("move_into", [](Pool& pool, py::handle storage) {
+    return move_into(pool, storage).ptr() != nullptr;
+  });
 }
 
 }  // namespace shmpool

@@ -160,6 +160,7 @@ Pause::Pause() : state_(&state()) {
   state().changed.notify_all();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): state() throws only at its first call, which is over
 Pause::~Pause() {
   if (state_ != &state()) return;
   const std::scoped_lock lock(state().mutex);

@@ -36,10 +36,11 @@ struct Follower {
   }
 
   static PyTypeObject* make_type() {
-    std::array<PyType_Slot, 4> slots{{{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
-                                      {Py_tp_iternext, reinterpret_cast<void*>(next)},
-                                      {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
-                                      {}}};
+    std::array<PyType_Slot, 4> slots{
+        {{.slot = Py_tp_iter, .pfunc = reinterpret_cast<void*>(PyObject_SelfIter)},
+         {.slot = Py_tp_iternext, .pfunc = reinterpret_cast<void*>(next)},
+         {.slot = Py_tp_dealloc, .pfunc = reinterpret_cast<void*>(destroy)},
+         {}}};
     PyType_Spec spec{.name = "shmpool._core.Follower",
                      .basicsize = sizeof(Follower),
                      .itemsize = 0,

@@ -23,6 +23,7 @@ pytestmark = [
 ]
 
 COUNT = 300_000
+M_PERTURB = -6  # has glibc overwrite what is freed
 either_view = pytest.mark.parametrize("view", [np.ndarray.view, torch.from_numpy])
 
 
@@ -103,14 +104,16 @@ def test_collates_array_that_a_finalizer_rewrites_arrives_as_it_was(view, by):
 
 @every_way
 @pytest.mark.parametrize("order", [list, reversed])
-def test_array_on_a_storage_that_moves_arrives_whole(sent, order):
+@pytest.mark.parametrize("count", [8000, COUNT])
+def test_array_on_a_storage_that_moves_arrives_whole(sent, order, count):
     def make():
-        x = torch.from_numpy(numbers()).clone().view(-1, 8)
+        ctypes.CDLL(None).mallopt(M_PERTURB, 0x55)
+        x = torch.from_numpy(numbers()[:count]).clone().view(-1, 8)
         return dict(order([("raw", x.numpy()), ("input", x[:-1, 0]), ("target", x[1:, 0])]))
 
     if sent is through_a_pipe and order is reversed and torch.__version__ < "2.12":
         pytest.skip("torch's own move frees the bytes under the array, as on stock")
-    made, rows = sent(make), numbers().reshape(-1, 8)
+    made, rows = sent(make), numbers()[:count].reshape(-1, 8)
     assert np.array_equal(made["raw"], rows) and np.array_equal(made["input"], rows[:-1, 0])
     made["input"][1] = -1
     assert made["target"][0] == -1 and np.array_equal(made["raw"], rows)

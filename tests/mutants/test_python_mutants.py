@@ -93,7 +93,7 @@ MUTANTS = {
         "bindings/packer.cpp",
         "old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));",
         "move_into(pool_for_moves_.cast<Pool&>(), storage);",
-        SETTLING + "array_on_a_storage_that_moves_arrives_whole[reversed-through_a_pipe]",
+        SETTLING + "array_on_a_storage_that_moves_arrives_whole[8000-reversed-through_a_pipe]",
     ),
     "a finalizer's weak reference is overlooked": Mutant(
         "bindings/pickler.cpp",

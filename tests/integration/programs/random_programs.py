@@ -1,6 +1,6 @@
 """Seeded programs that are right on stock torch. Each prints what its receiver sees.
 
-usage: random_programs.py FIRST_SEED LAST_SEED
+usage: random_programs.py FIRST_SEED LAST_SEED [KIND_OF_PART ...]
 
 The sender makes a message only once the receiver has the one before, since stock may pickle late.
 """
@@ -116,7 +116,7 @@ class Sender:
         return chance.choice(kinds)(parts)
 
     def part(self):
-        kinds = [name for name in dir(self) if name.startswith("make_")]
+        kinds = sys.argv[3:] or [name for name in dir(self) if name.startswith("make_")]
         return getattr(self, self.chance.choice(kinds))()
 
     def views(self, whole):
@@ -342,5 +342,6 @@ def run(seed):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     gc.freeze()
+    LIBC.mallopt(-6, 0x55)  # M_PERTURB, which has glibc overwrite what is freed
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         run(seed)

@@ -14,7 +14,7 @@ from torch.multiprocessing import reductions
 from .. import _core, _errors
 from .._errors import SHARE
 from .._runtime import runtime
-from . import MOVES_IN_PLACE
+from . import MOVES_IN_PLACE, MOVES_ONLY_IF_UNSEEN
 
 Storage = torch.UntypedStorage
 
@@ -210,3 +210,8 @@ def _require_room_for_a_file(size: int, way_out: str) -> None:
             f" /dev/shm has {_errors.amount(free)} free of {_errors.amount(total)}. To make room,"
             f" enlarge it (docker run --shm-size), or {way_out}, so that the pool is used."
         )
+
+
+# Torch imports a name at its first set_(), in a way that deadlocks if two threads make that call.
+if MOVES_ONLY_IF_UNSEEN:
+    view_of(Storage(1, device=_CPU), torch.uint8, 0, [1], [1])

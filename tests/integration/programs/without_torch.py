@@ -8,7 +8,10 @@ import numpy as np
 
 
 def double(array):
-    is_pooled = type(getattr(array.base, "obj", array.base)).__name__ == "Block"
+    owner = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    is_pooled = type(owner).__name__ == "Block"
     return 2 * array, is_pooled, "torch" in sys.modules
 
 

@@ -20,8 +20,10 @@ from torch.utils.data import get_worker_info
 
 import shmpool
 from machines import GIB
+from shmpool import _torch
 from support import FEW_CORES, MIB, call, loader, pattern, unchanged, wait_until
 
+CAN_MOVE = _torch.MOVES_IN_PLACE or _torch.MOVES_ONLY_IF_UNSEEN
 LONG = pytest.mark.long
 METHODS = pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=LONG)])
 
@@ -101,8 +103,8 @@ def total(dataset):
 
 @METHODS
 def test_trainer_waits_for_no_worker_and_workers_start_side_by_side(method, tmp_path):
-    # Old releases of torch may take a descriptor for each tensor.
-    tensors = [torch.tensor(1) for _ in range(1000 if method == "forkserver" else 10)]
+    # Old releases of torch take a descriptor for each tensor.
+    tensors = [torch.tensor(1) for _ in range(1000 if CAN_MOVE else 10)]
     dataset = Holding(total, meeting=Meeting(tmp_path), data=bytes(MIB), tensors=tensors)
     batches = iter(workers(dataset, 3, method))
     (tmp_path / "trainer").touch()
@@ -150,7 +152,7 @@ def write_everywhere(dataset):
     with dataset.lock:
         dataset.value.value += 1
     dataset.queue.put(worker)
-    dataset.pipe.send(pattern(worker))
+    dataset.pipe.send(pattern(worker) if CAN_MOVE else [worker])
     dataset.barrier.wait(60)
     return dataset.array[:2].tolist(), dataset.tensor[:2].tolist(), dataset.records[worker]
 

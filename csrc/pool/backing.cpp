@@ -11,6 +11,10 @@ namespace shmpool {
 namespace {
 
 constexpr uint64_t kWordSpan = 64 * Slab::kUnit;
+// Nanoseconds. It takes under a quarter of this, unless the kernel must compact memory first, or
+// fetch it from a hypervisor.
+constexpr uint64_t kSlowHugePage = 2'000'000;
+constexpr uint64_t kAwaitsHugePage = 0;  // in place of the time of a slab's last use
 
 // Visits the words of the slabs' bitmaps that `range` touches, each with the mask of its part.
 template <typename Visit>
@@ -100,18 +104,22 @@ void Backing::note_use(Range range) const noexcept {
     slabs[slab].last_used.store(now, std::memory_order_relaxed);
 }
 
-void Backing::add(const Pieces& pieces) const {
+void Backing::add(const Pieces& pieces, bool may_stay_unused) const {
   if (pieces.empty()) return;
   const uint64_t whole = total(pieces);
   headroom_.require(whole, whole);
   segment_.reserve_slabs(headroom_, (pieces.back().offset / kSlab) + 1);
-  std::ignore = segment_.slabs();
+  const auto slabs = segment_.slabs();
   try {
     // After one refusal, the kernel is not made to search for a huge page again and again.
     bool try_huge = os::huge_pages_are_wanted();
-    for (const Range& piece : pieces) {
-      if (piece.size == kSlab && try_huge)
+    for (bool put_off = false; const Range& piece : pieces) {
+      const uint64_t began = os::now();
+      slabs[piece.offset / kSlab].last_used = put_off && try_huge ? kAwaitsHugePage : began;
+      if (piece.size == kSlab && try_huge && !put_off) {
         segment_.header().huge_pages = try_huge = make_huge(piece, whole);
+        put_off = may_stay_unused && os::now() - began > kSlowHugePage;
+      }
       headroom_.reserve(segment_.file(), segment_.layout().payload_at + piece.offset, piece.size,
                         whole);
     }
@@ -119,9 +127,17 @@ void Backing::add(const Pieces& pieces) const {
     for (const Range& piece : pieces) punch(piece);
     throw;
   }
-  for (const Range& piece : pieces) {
-    note_use(piece);
-    mark(piece, true);
+  for (const Range& piece : pieces) mark(piece, true);
+}
+
+void Backing::make_huge_if_unused(Range range) const {
+  const auto slabs = segment_.slabs();
+  for (uint64_t offset = range.offset / kSlab * kSlab; offset < range.end(); offset += kSlab) {
+    const Range slab{.offset = offset, .size = kSlab};
+    auto& last_used = slabs[offset / kSlab].last_used;
+    if (last_used == kAwaitsHugePage && last_used.exchange(os::now()) == kAwaitsHugePage &&
+        covers(slab))
+      std::ignore = segment_.window(slab).collapse(segment_.layout().payload_at + offset);
   }
 }
 

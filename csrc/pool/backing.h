@@ -33,8 +33,10 @@ class Backing {
                                     uint64_t since) const;
   void note_use(Range range) const noexcept;
 
-  // Backs all of the pieces, or throws and keeps none.
-  void add(const Pieces& pieces) const;
+  // Backs all of the pieces, or throws and keeps none. If they `may_stay_unused` and a huge page is
+  // slow to come, the rest get small pages, until make_huge_if_unused().
+  void add(const Pieces& pieces, bool may_stay_unused = false) const;
+  void make_huge_if_unused(Range range) const;
   // Giving back takes two steps, so that the slow one needs no table lock.
   void withdraw(const Pieces& pieces) const;
   void discard(const Pieces& pieces) const;

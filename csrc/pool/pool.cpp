@@ -104,6 +104,7 @@ std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) 
   }
   count_allocation();
   lock.reset();
+  backing_.make_huge_if_unused(range);
   backing_.note_use(range);
   std::unique_lock holds(holds_mutex());
   const Range unmapped = holds_.take_unmapped(range);
@@ -174,7 +175,7 @@ void Pool::resize(Sizes sizes) {
   const uint64_t max_size = sizes.max_size.value_or(os::kUnlimited);
   if (const uint64_t lacking = less(in_pages(sizes.size), backing_.reserved()); lacking > 0) {
     headroom_.require(lacking, lacking);
-    backing_.add(backing_.lowest_unbacked(lacking));
+    backing_.add(backing_.lowest_unbacked(lacking), sizes.is_default);
   }
   shrink(in_pages(sizes.size < header().size ? sizes.size : max_size), false);
   header().size = sizes.size;

@@ -280,6 +280,20 @@ MUTANTS = {
         "deserted_pool_stays_attached_until_its_messages_are_read",
         failed("!attached.expired()"),
     ),
+    "a slow huge page does not put the others off": Mutant(
+        "pool/backing.cpp",
+        "put_off = may_stay_unused &&",
+        "put_off = false && may_stay_unused &&",
+        "default_size_is_reserved_at_once_but_gets_slow_huge_pages_when_it_is_used",
+        failed("slow_huge_pages == 1"),
+    ),
+    "a slab that was trimmed in part becomes a huge page": Mutant(
+        "pool/backing.cpp",
+        "covers(slab))",
+        "slab.size > 0)",
+        "default_size_is_reserved_at_once_but_gets_slow_huge_pages_when_it_is_used",
+        failed("slow_huge_pages == 3"),
+    ),
     "a death inside the table lock is not repaired": Mutant(
         "pool/locks.h",
         "if (owner_died) header.needs_rebuild = true;",

@@ -7,6 +7,7 @@
 #include <list>
 #include <set>
 
+#include "os/pages.h"
 #include "pool/snapshot.h"
 #include "support.h"
 
@@ -20,6 +21,8 @@ struct Fault {
   std::set<std::string> only;  // the calls that count, or all if it is empty
   std::set<std::string> hit;
 } fault;
+
+std::optional<int> slow_huge_pages;  // how many were asked for, on a made-up host that is slow
 
 bool fails(const char* name, bool optional) {
   if (optional && fault.no_optional_calls) {
@@ -153,9 +156,17 @@ WRAP(int, fallocate, (int a, int mode, off_t c, off_t d), (a, mode, c, d), mode 
 WRAP(void*, mmap, (void* a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f), false)
 WRAP(long, syscall, (long a, long b, long c, long d, long e, long f), (a, b, c, d, e, f), false)
 WRAP(int, mprotect, (void* a, size_t b, int c), (a, b, c), false)
-WRAP(int, madvise, (void* a, size_t b, int c), (a, b, c), true)
 WRAP(int, getrlimit, (int a, rlimit* b), (a, b), false)
 // clang-format on
+extern "C" int __real_madvise(void* at, size_t size, int advice);
+extern "C" int __wrap_madvise(void* at, size_t size, int advice) {
+  constexpr int kCollapse = 25;
+  if (fails("madvise", true)) return -1;
+  const int result = __real_madvise(at, size, advice);
+  if (advice != kCollapse || !slow_huge_pages) return result;
+  ++*slow_huge_pages;
+  return usleep(5000);
+}
 // NOLINTEND
 
 TEST(each_call_failing_for_want_of_space_gives_an_error_and_a_working_pool) {
@@ -207,4 +218,21 @@ TEST(pool_works_without_the_optional_calls) {
     fault.error = error;
     CHECK(live_through_faults({}) == 0);
   }
+}
+
+TEST(default_size_is_reserved_at_once_but_gets_slow_huge_pages_when_it_is_used) {
+  if (!os::huge_pages_are_wanted()) skip("this host wants no huge pages");
+  slow_huge_pages = 0;
+  const auto pool = Pool::create(Headroom("", false),
+                                 {.size = 8 * kSlab, .max_size = {}, .is_default = true}, {});
+  const uint64_t reserved = bytes_in_memory(*pool);
+  CHECK(slow_huge_pages == 1 && reserved > 8 * kSlab);
+  for (const uint64_t seed : {1U, 2U}) {
+    CHECK(Filled::allocate(*pool, (2 * kSlab) + 1, seed).intact());
+    CHECK(slow_huge_pages == 3 && bytes_in_memory(*pool) == reserved);
+  }
+  // A huge page would take back what a slab has given up.
+  pool->resize({.size = (3 * kSlab) + kMiB, .max_size = {}});
+  CHECK(Filled::allocate(*pool, (3 * kSlab) + 1, 3).intact());
+  CHECK(slow_huge_pages == 3 && bytes_in_memory(*pool) == reserved - (5 * kSlab) + kMiB);
 }

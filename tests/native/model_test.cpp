@@ -44,7 +44,7 @@ class PoolModel {
       CHECK(is_stale(*members_[message.pool][0], message.handle));
     } else if (choice < 99) {
       give_back(pool, *member);
-    } else {
+    } else if (member == members_[pool][1]) {  // without its creator, a pool would not keep kSize
       held_.remove_if([&](const Filled& filled) { return filled.block.pool() == member; });
       member = new_member(*member);
     }

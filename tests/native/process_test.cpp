@@ -228,10 +228,13 @@ TEST(process_that_lost_its_file_lock_and_its_children_keep_off_anothers_hold) {
     for (const int fd : pool_descriptors()) CHECK(fcntl(fd, F_OFD_SETLK, &everything) == 0);
     unlocked.give();
     slot_reused.await();
-    const auto refusal = [&] { return thrown<std::runtime_error>([&] { pool->allocate(1); }); };
-    CHECK(succeeded(in_child([&] { CHECK(refusal().starts_with("this process closed")); })));
+    const auto is_refused = [&] {
+      return thrown<std::system_error>([&] { pool->allocate(1); })
+          .starts_with("shmpool could not use the pool: this process closed");
+    };
+    CHECK(succeeded(in_child([&] { CHECK(is_refused()); })));
     inherited.reset();
-    CHECK(refusal().starts_with("this process closed"));
+    CHECK(is_refused());
   });
   unlocked.await();
   inherited.reset();

@@ -157,7 +157,7 @@ inline bool arrives_intact(Pool& pool, uint64_t size) {
 
 // tend() looks only a few times a second.
 inline void tend_now(Pool& pool) {
-  pool.header().last_tended = 0;
+  pool.header().last_tended = pool.header().rests_until = 0;
   pool.tend();
 }
 

@@ -128,6 +128,5 @@ def test_child_with_no_tensors_starts_though_the_pool_has_no_slot_left(children)
                 assert receive(mine) == MIB
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
-        multiprocessing.resource_tracker._resource_tracker._stop()
 
     in_fork(job, seconds=110)

@@ -37,6 +37,7 @@ def fill_the_pool(*_):
 
 def read_a_list(_, index):
     """Reading an object writes to its count of references, which copies its page."""
+    time.sleep(0.12)  # Copies show once in each pass over a worker's pages, which takes seconds.
     return sum(map(len, RECORDS[index * 1000 : (index + 1) * 1000]))
 
 

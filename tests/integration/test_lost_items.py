@@ -227,7 +227,6 @@ def test_worker_behind_a_launcher_that_does_not_exec_is_given_room(tmp_path):
         make_room_for(2)
         options = {"num_workers": 1, "multiprocessing_context": "spawn"}
         check_epoch(slowly(loader(Numbered(12, MIB), **options)), 12)
-        multiprocessing.resource_tracker._resource_tracker._stop()
 
     in_fork(job, seconds=100)
 

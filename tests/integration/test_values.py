@@ -322,7 +322,9 @@ def pass_values_until_killed(reader, writer, seed):
         assert all(np.array_equal(each, numbers(each[0], each.nbytes)) for each in kept)
 
 
-@pytest.mark.parametrize("kills", [20, pytest.param(1500, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "kills", [20, pytest.param(1500, marks=[pytest.mark.long, pytest.mark.timeout(600)])]
+)
 def test_values_stay_right_and_come_back_under_kills_and_forks(kills, capfd):
     usage, kept = Usage(), []
     for number in range(kills):

@@ -165,6 +165,24 @@ def test_globals_are_finalized_at_exit_and_may_still_send():
     assert python("-c", code, env={"SHMPOOL": "1"}) == ("closing\n", "")
 
 
+@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_finalizer_may_put_at_exit_on_a_queue_that_has_needed_no_feeder(kind, switch):
+    """No thread can start by then. TorchRL's collectors do this."""
+    code = f"""if True:
+        import multiprocessing, shmpool
+        class Last:
+            def __del__(self):
+                self.queue.put("stop")
+                print("ended", file=self.file, flush=True)
+        last = Last()
+        last.queue, last.file = multiprocessing.{kind}(), open(1, "w")
+        last.queue.put("go")
+        last.queue.get()
+    """
+    assert python("-c", code, env={"SHMPOOL": switch}, timeout=20)[0] == "ended\n"
+
+
 @moves_in_place
 @pytest.mark.usefixtures("pool")
 def test_messages_kept_for_a_duplicate_come_back_when_it_is_closed():

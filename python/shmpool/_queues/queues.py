@@ -27,7 +27,10 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
     is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
 
     def put(self: Any, obj: object, block: bool = True, timeout: float | None = None) -> None:
-        if not is_finalizing() and not self._closed and _pickles_as_stock(type(self)):
+        if is_finalizing():
+            if self._close is not None:  # stock's feeder would exist, and none can start any more
+                self._start_thread = lambda: None
+        elif not self._closed and _pickles_as_stock(type(self)):
             if self._sem._semlock._is_zero():
                 timeout = _wait_for_slot(self, block, timeout)
             parcel = _wrap(self, obj)

@@ -17,6 +17,7 @@ import os
 import pickle
 import random
 import sys
+import warnings
 import weakref
 import zlib
 
@@ -340,6 +341,7 @@ def run(seed):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".* is multi-threaded")  # it forks beside a Pool's threads
     torch.set_num_threads(1)
     gc.freeze()
     LIBC.mallopt(-6, 0x55)  # M_PERTURB, which has glibc overwrite what is freed

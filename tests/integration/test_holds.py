@@ -212,7 +212,7 @@ def interrupt_at_random(persistent):
 
     signal.signal(signal.SIGALRM, interrupt)
     source = loader(Numbered(2000), persistent_workers=persistent, multiprocessing_context="fork")
-    for _ in range(60):
+    for _ in range(rounds := 600 if persistent else 60):
         batches = iter(source)
         kept.append(next(batches))
         next(batches)
@@ -226,7 +226,7 @@ def interrupt_at_random(persistent):
         armed = False
         batch = batches = None
     check_epoch(source, 2000)
-    assert [check(batch) for batch in kept] == [[0, 1]] * 60
+    assert [check(batch) for batch in kept] == [[0, 1]] * rounds
     del kept, source
     gc.collect()
     print(shmpool.stats().used_bytes)

@@ -108,12 +108,19 @@ def _put_at_once(self: Any, parcel: bytes | Parcel | Failure) -> bool:
     """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
     if isinstance(parcel, Failure) or type(self._writer) is not connection.Connection:
         return False
-    with self._notempty._lock:  # a Ctrl-C inside the condition's own __enter__ leaves it locked
+    lock = self._notempty._lock
+    taken: list[bool] = []
+    try:
+        # In one step of the interpreter. From Python 3.14, a Ctrl-C in `with` can leave it locked.
+        taken += map(lock.acquire, [True])
         if self._thread is None or (not self._buffer and self._notempty._waiters):
             if _write(self, parcel.seal() if isinstance(parcel, Parcel) else parcel):
                 return True
             if isinstance(parcel, Parcel):
                 parcel.unseal()
+    finally:
+        if taken:
+            lock.release()
     if isinstance(parcel, Parcel):
         # A sender may exit without its backlog, which must then not belong to the channel yet.
         parcel.before_sealing = functools.partial(_wait_for_room, self._writer)

@@ -562,14 +562,15 @@ def test_interpreter_exits_cleanly_while_a_daemon_thread_puts():
 def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):
     def interrupt(frame, event, _):
         nonlocal lines
-        # Python handles no signal on the line that ends a with statement.
+        # Python looks for signals at calls and loops, so none comes just before a lock's release.
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and not source.lstrip().startswith("with "):
+        if event == "line" and not source.lstrip().startswith(releasing):
             lines -= 1
             if lines == 0:
                 raise KeyboardInterrupt
         return interrupt if frame.f_code.co_filename.endswith("queues.py") else None
 
+    releasing = "with ", "if taken:", "lock.release()"
     queue = FORK.JoinableQueue(1)
     for count in range(1, 60):
         lines = count

@@ -5,7 +5,19 @@ import pytest
 import torch
 
 import shmpool
-from support import MIB, Numbered, after, call, check, check_epoch, items, loader, pattern
+from shmpool._loader import records
+from support import (
+    MIB,
+    Numbered,
+    after,
+    call,
+    check,
+    check_epoch,
+    items,
+    loader,
+    pattern,
+    wait_until,
+)
 
 pytestmark = [pytest.mark.usefixtures("pool"), pytest.mark.filterwarnings("ignore:This DataLoader")]
 
@@ -115,3 +127,15 @@ def fill_the_block_table():
 
 def test_full_block_table_is_named():
     assert call(fill_the_block_table, within=after("ulimit -f 65536"))[0] == "True\n"
+
+
+@pytest.mark.parametrize(("prefetched", "allocations"), [(4, 0), (100, 100)])
+def test_short_pickles_skip_the_pool_while_all_prefetched_ones_fit_the_socket(
+    prefetched, allocations, monkeypatch
+):
+    monkeypatch.setattr(records, "_BUFFER", 212_992)  # the most that Linux grants by default
+    before = shmpool.stats().allocations
+    batches = iter(items(lambda index: f"{index:12000}", 100, prefetch_factor=prefetched))
+    wait_until(lambda: batches._worker_result_queue.qsize() == prefetched)
+    assert list(batches) == [f"{index:12000}" for index in range(100)]
+    assert shmpool.stats().allocations - before == allocations

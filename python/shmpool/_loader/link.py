@@ -53,6 +53,7 @@ class Link:
             number=self.watch.number,
             channel=pool.owner_of(self._channel),
             writer=reader.writer,
+            longest_pickle=reader.longest_pickle(self._epochs.prefetched),
             done=DoneEvent(iterator._workers_done_event._flag),
             stacks=self.watch.stacks,
             unread=iterator._worker_result_queue._sem,

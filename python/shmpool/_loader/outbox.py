@@ -105,7 +105,7 @@ class Outbox:
 
     @functools.cached_property
     def _trainer(self) -> Trainer:
-        return Trainer(self._route.channel, self.role)
+        return Trainer(self._route.channel, self.role, self._route.longest_pickle)
 
     def _fill_or_fail(self, packer: _core.Packer, index: int | None) -> bool:
         size = 0

@@ -86,12 +86,18 @@ class Reader:
     def __init__(self) -> None:
         reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        self._capacity = writer.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
         reader.setblocking(False)
         writer.setblocking(False)
         self._socket, self.writer = Descriptor(reader.detach()), Descriptor(writer.detach())
         self._readiness = Readiness(self._socket.fd)
         self._packets: collections.deque[bytes] = collections.deque()
         self._parts = collections.defaultdict[int, list[bytes]](list)  # of each worker's record
+
+    def longest_pickle(self, unread: int) -> int:
+        """For a record, such that this many fit the socket. A short one is faster than a block."""
+        share = self._capacity // (3 * max(1, unread))  # the kernel counts over twice the length
+        return max(1 << 10, min(share, _PACKET // 2))
 
     def wake(self) -> None:
         try:

@@ -41,6 +41,7 @@ class Route:
     number: int  # with a worker's id, it finds that worker's entry in the pool's header
     channel: bytes  # owns the unread batches, so that they outlive their worker
     writer: _descriptor.Descriptor
+    longest_pickle: int  # a longer one travels in a block
     done: DoneEvent
     stacks: Stacks | None
     unread: Any  # the stock queue's semaphore, so that qsize() stays true

@@ -13,9 +13,9 @@ from .views import REGISTERED
 
 class Trainer(Destination):
     rules = make_rules(least_value=16 << 10, for_batch=True)
-    longest_pickle = 1 << 10  # so that a record is always short
 
-    def __init__(self, owner: bytes, role: WorkerRole) -> None:
+    def __init__(self, owner: bytes, role: WorkerRole, longest_pickle: int) -> None:
+        self.longest_pickle = longest_pickle
         self._pool, self._owner, self._role = role.pool, owner, role
 
     def takes(self, packer: _core.Packer, value: Any) -> bool:

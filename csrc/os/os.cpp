@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -14,6 +15,7 @@
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
@@ -51,6 +53,15 @@ flock write_lock_on(uint64_t offset) {
   lock.l_start = static_cast<off_t>(offset);
   lock.l_len = 1;
   return lock;
+}
+
+// A pipe's room is counted in pages. Its first and last may be nearly empty, and any two neighbours
+// between them hold more than one page's worth.
+int64_t room_in_pipe(int fd) {
+  int unread = 0;
+  if (ioctl(fd, FIONREAD, &unread) != 0) return 0;
+  const int64_t taken = unread == 0 ? 0 : 2 * (int64_t{unread} + getpagesize());
+  return fcntl(fd, F_GETPIPE_SZ) - taken;
 }
 
 uint64_t soft_limit(int resource) {
@@ -283,8 +294,16 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
 
 bool write_at_once(int fd, std::string_view bytes) {
   pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
-  return poll(&request, 1, 0) == 1 && request.revents == POLLOUT &&
-         uninterrupted([&] { return write(fd, bytes.data(), bytes.size()); }) >= 0;
+  if (poll(&request, 1, 0) != 1 || request.revents != POLLOUT) return false;
+  if (bytes.size() > PIPE_BUF && std::ssize(bytes) > room_in_pipe(fd)) return false;
+  for (size_t done = 0; done < bytes.size();) {  // in one round, unless the kernel lacks memory
+    const auto count =
+        uninterrupted([&] { return write(fd, bytes.data() + done, bytes.size() - done); });
+    if (count < 0 && done == 0) return false;
+    done += std::max<ssize_t>(count, 0);
+    if (count < 0 && errno != ENOMEM) break;  // the reader has gone
+  }
+  return true;
 }
 
 bool has_peer(int fd) {

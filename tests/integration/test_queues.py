@@ -1,10 +1,12 @@
 """Tensors on queues and pipes: what they cost, how long they last, and stock's meaning."""
 
 import contextlib
+import fcntl
 import linecache
 import multiprocessing.queues
 import os
 import queue as threads_queue
+import random
 import resource
 import signal
 import sys
@@ -557,6 +559,32 @@ def leave_after(puts):
 @moves_in_place
 def test_interpreter_exits_cleanly_while_a_daemon_thread_puts():
     assert call(exit_while_a_daemon_thread_puts, env={"SHMPOOL": "1"}) == ("", "")
+
+
+def fill_pipes_unevenly():
+    """Nobody reads meanwhile, so a put that waited for the pipe would hang."""
+    chance = random.Random(0)
+    for _ in range(600):
+        queue, unread = FORK.Queue(), []
+        pages = chance.choice([1, 2, 16, 16, 16, 64])
+        fcntl.fcntl(queue._writer, fcntl.F_SETPIPE_SZ, pages * resource.getpagesize())
+        sizes = chance.choices([1, 2050, 4000, 4100, 6200, 8200, 30_000, 65_400, 70_000], k=2)
+        while queue._thread is None:
+            unread.append(chance.randbytes(chance.choice(sizes)))
+            queue.put(unread[-1])
+            if chance.random() < 0.2:
+                assert receive(queue) == unread.pop(0)
+        assert [receive(queue) for _ in unread] == unread
+        queue.close()
+        queue.join_thread()
+
+
+def test_put_writes_what_fits_the_pipe_itself_and_never_waits_for_room(pool):
+    queue = FORK.Queue()
+    for size in (5000, 30_000, 60_000):
+        queue.put(bytes(size))
+        assert receive(queue) == bytes(size) and queue._thread is None
+    assert call(fill_pipes_unevenly, env={"SHMPOOL": "1"}, timeout=60) == ("", "")
 
 
 def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):

@@ -6,7 +6,6 @@ its owner goes on writing to it. Here the feeder only writes what does not fit t
 
 import functools
 import queue
-import select
 import selectors
 import sys
 import time
@@ -20,7 +19,7 @@ from .parcels import Failure, Parcel, Pickled
 
 _queues: Any = queues  # for their private names
 _Queue = _queues.Queue
-_LONGEST_AT_ONCE = select.PIPE_BUF - 4  # written whole, behind its four bytes of length
+_LONGEST_AT_ONCE = 64 << 10  # about what a pipe holds
 
 
 def putting(stock: Callable[..., Any]) -> Callable[..., Any]:

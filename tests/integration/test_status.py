@@ -174,7 +174,11 @@ def test_pool_of_another_layout_gets_one_line(header, words, tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
-def test_pid_of_another_user_gets_one_line(job):
+def test_pid_of_another_user_gets_one_line(job, monkeypatch):
+    # The other user may be unable to read the interpreter, the checkout or its metadata.
+    parser = command._parser()
+    monkeypatch.setattr(command, "_parser", lambda: parser)
+
     def look():
         status(job[0])  # to import all that it needs while it still may
         os.setuid(65534)

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.pool import MaybeEncodingError
 
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import torch
 import torch.multiprocessing as mp
+from forked import in_fork
 
 import shmpool
 from carriers import (
@@ -162,6 +164,36 @@ def test_tasks_of_a_terminated_pool_come_back(pool):
             wait_until(lambda: usage.bytes() >= 8 * PIECE)
         del processes
         usage.wait_for_return()
+
+
+def test_terminate_returns_when_it_kills_a_process_that_is_sending():
+    is_busy = FORK.Event()
+
+    def die_with_the_lock(*_):
+        multiprocessing.current_process()._args[1]._wlock.acquire()  # of the results' queue
+        os._exit(7)
+
+    def stay_busy():
+        signal.signal(signal.SIGTERM, die_with_the_lock)
+        is_busy.set()
+        while True:
+            time.sleep(0.01)
+
+    def job():
+        def late_tasks():
+            is_reading.set()
+            multiprocessing.connection.wait([victim.sentinel])
+            yield 1
+
+        shmpool.enable(size=0)
+        is_reading = threading.Event()
+        with FORK.Pool(1, stay_busy) as processes:
+            [victim] = processes._pool
+            processes.imap(abs, late_tasks())  # the Pool's task thread ends only after the kill
+            assert is_busy.wait(PATIENCE) and is_reading.wait(PATIENCE)
+        assert victim.exitcode == 7
+
+    in_fork(job)
 
 
 @moves_in_place

@@ -54,7 +54,9 @@ GROUPS = {
         ("tensors", "queues"),
         ("torch.multiprocessing.pool:clean_worker",),
     ),
-    "pool thread": Group("queues:POOL_CURE", "a Pool uses more CPU", ("SHMPOOL_QUEUES",)),
+    "pool thread": Group(
+        "queues:POOL_CURE", "a Pool uses more CPU, and its end can hang", ("SHMPOOL_QUEUES",)
+    ),
     "dead child": Group("processes:HANG_CURE", "a failed start can hang, as on stock"),
     "long address": Group("processes:ADDRESS_CURE", "TMPDIR must be short, as on stock"),
 }

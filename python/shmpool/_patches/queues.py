@@ -1,6 +1,6 @@
 """The patches that make pipes, queues and pools of processes use the pool."""
 
-from .._queues import parcels, pipes, queues, tasks
+from .._queues import parcels, pipes, pool_threads, queues
 from .patch import Patch, within
 
 _CONNECTION = "multiprocessing.connection:"
@@ -75,8 +75,17 @@ PATCHES = (
 POOL_CURE = (
     Patch(
         "multiprocessing.pool:Pool._get_sentinels",
-        tasks.without_results,
+        pool_threads.without_results,
         "Keeps the thread that replaces dead processes from spinning while a result is unread.",
         ("multiprocessing.pool:Pool#_outqueue",),
+    ),
+    Patch(
+        "multiprocessing.pool:Pool._handle_tasks",
+        pool_threads.giving_up,
+        "Keeps `terminate` from hanging when it kills a process that is sending a result.",
+        (
+            "multiprocessing.pool:TERMINATE",
+            *within("multiprocessing.queues:SimpleQueue#", "_wlock _writer"),
+        ),
     ),
 )

@@ -5,10 +5,8 @@ the receiver is to get in its place.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .._runtime import runtime
 from .._transport.destinations import OnFailure
 from . import pipes
 
@@ -22,15 +20,6 @@ def mark_channels(process: Any) -> None:
     ):
         if channel := pipes.channel_of(getattr(queue, "_writer", None)):
             channel.substitute = substitute
-
-
-def without_results(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def _get_sentinels(self: Any) -> list[Any]:
-        """That thread is told separately when the last result is in, which is all that it needs."""
-        skipped = self._outqueue._reader if runtime.choice.queues else None
-        return [sentinel for sentinel in stock(self) if sentinel is not skipped]
-
-    return _get_sentinels
 
 
 def _for_task(task: Any) -> OnFailure:

@@ -133,7 +133,7 @@ def be_killed_while_a_worker_starts(method, seconds):
     shmpool.enable(size="4MiB")
     dataset = Numbered(4)
     dataset.records = [KillsTheTrainerWhenUnpickled(seconds), bytes(MIB)]
-    iter(patient(dataset, num_workers=1, multiprocessing_context=method))
+    next(iter(patient(dataset, num_workers=1, multiprocessing_context=method)))
 
 
 @pytest.mark.parametrize("seconds", [100, 0.5], ids=["stuck", "slow"])

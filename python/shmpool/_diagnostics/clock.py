@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _core
+from .._config import Settings
 from .._errors import ignoring
 from .activity import Activity
 from .advice import LARGE_PICKLE
@@ -20,8 +21,8 @@ _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 class Clock:
     """Notes each change of activity in the pool's header, and adds up the times of an epoch."""
 
-    def __init__(self, member: _core.Member, log: bool) -> None:
-        self.member, self._log = member, log
+    def __init__(self, member: _core.Member, settings: Settings) -> None:
+        self.member, self._log = member, settings.log
         self.batch = -1
         self._gauges = Gauges()
         self._activity: int = Activity.STARTING

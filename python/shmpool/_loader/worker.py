@@ -51,7 +51,7 @@ def _serve(route: Route, worker_id: int) -> Clock:
     member = route.pool.serve(route.trainer, route.number, worker_id)
     if route.stacks is not None:
         route.stacks.answer_requests(worker_id, route.pool, member)
-    return Clock(member, route.settings.log)
+    return Clock(member, route.settings)
 
 
 def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:

@@ -1,10 +1,13 @@
-"""How any stream of batches or items is timed, and how a process tree's memory is read."""
+"""How a stream of batches or messages is timed, and how the memory of a job is sampled."""
 
 import contextlib
+import json
 import multiprocessing
+import os
+import resource
+import statistics
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,17 +15,21 @@ import numpy as np
 import psutil
 import torch
 
+from suite import SHMPOOL, Figures
+
 T = TypeVar("T")
-Figures = dict[str, float]
 FORK = multiprocessing.get_context("fork")
+MIB = 1 << 20
 
 
-def prepare() -> None:
-    """Set up an interpreter whose forks will take measurements."""
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    multiprocessing.set_start_method("fork")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+def share_by(source: str) -> None:
+    """Choose how this process shares tensors. Every other source leaves stock's default."""
+    if source == SHMPOOL:
+        import shmpool
+
+        shmpool.enable()
+    elif source == "file_system":
+        torch.multiprocessing.set_sharing_strategy(source)
 
 
 def isolated(function: Callable[[], T]) -> T:
@@ -33,8 +40,21 @@ def isolated(function: Callable[[], T]) -> T:
     writer.close()
     try:
         return reader.recv()  # type: ignore[no-any-return]
+    except EOFError:
+        raise ChildProcessError("the forked child ended without a result") from None
     finally:
         child.join()
+
+
+def announce(**figures: float) -> None:
+    """Give a program's figures to the harness, in one write, since ranks share their output."""
+    os.write(1, f"{json.dumps(figures)}\n".encode())
+
+
+def cpu_seconds() -> float:
+    """The CPU time of this process and of the children that it has waited for."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def consume(stream: Iterator[Any], seconds: float, step: int) -> Figures:
@@ -67,33 +87,36 @@ def read_every_page(batch: Any) -> None:
             read_every_page(part)
 
 
-class PeakMemory:
-    """The peaks of this process and its children, in MiB.
+class Memory:
+    """Samples of the memory of a process and its descendants, in MiB.
 
     The footprint is private memory plus the growth of the machine's shared memory. Unlike PSS, it
     includes shared memory that nobody has mapped, such as stock's batches in flight.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pid: int | None = None) -> None:
+        self.root = psutil.Process(pid)
         self.shared_before = psutil.virtual_memory().shared
-        self.figures: Figures = {}
+        self.timeline: list[tuple[float, float]] = []  # time.monotonic(), and the footprint
+        self.peak_rss = 0.0
 
-    def sample(self) -> None:
-        tree = [rollup(each.pid) for each in [psutil.Process(), *psutil.Process().children()]]
+    def sample(self) -> float:
+        """Take a sample, and return its footprint."""
+        tree = [rollup(each.pid) for each in (self.root, *self.root.children(recursive=True))]
         shared = psutil.virtual_memory().shared - self.shared_before
-        for name, size in {
-            "peak_rss_mib": sum(each.get("Rss:", 0) for each in tree),
-            "peak_footprint_mib": sum(each.get("Pss_Anon:", 0) for each in tree) + shared,
-        }.items():
-            self.figures[name] = max(self.figures.get(name, 0), size / 2**20)
+        footprint = (sum(each.get("Pss_Anon:", 0) for each in tree) + shared) / MIB
+        self.peak_rss = max(self.peak_rss, sum(each.get("Rss:", 0) for each in tree) / MIB)
+        self.timeline.append((time.monotonic(), footprint))
+        return footprint
 
     @contextlib.contextmanager
     def sampling(self, interval: float) -> Iterator[None]:
         done = threading.Event()
 
         def repeat() -> None:
-            while not done.wait(interval):
-                self.sample()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while not done.wait(interval):
+                    self.sample()
 
         sampler = threading.Thread(target=repeat)
         sampler.start()
@@ -102,6 +125,13 @@ class PeakMemory:
         finally:
             done.set()
             sampler.join()
+
+    def peaks(self) -> Figures:
+        peak = max(size for _, size in self.timeline)
+        return {"peak_footprint_mib": peak, "peak_rss_mib": self.peak_rss}
+
+    def median(self) -> float:
+        return statistics.median(size for _, size in self.timeline)
 
 
 def rollup(pid: int) -> dict[str, int]:

@@ -1,126 +1,347 @@
-"""Results as Markdown tables."""
+"""Draws the Markdown tables and the charts from saved results."""
 
+import dataclasses
+import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from sources import PAIR, STOCK
+from suite import PAIR, SHMPOOL, STOCK, Figures
 
-Group = dict[str, list[dict[str, float]]]  # the runs of each source
-FIGURES = {
-    "cpu_ms": "Trainer CPU, ms a batch",
-    "p99_wait_ms": "99th-percentile wait, ms",
-    "peak_rss_mib": "Peak summed RSS, MiB",
-    "peak_footprint_mib": "Peak footprint, MiB",
-}
+PEAK = "peak_footprint_mib"
 
 
-def tables(results: dict[str, Any], headings: dict[str, str]) -> str:
-    parts = [", ".join(f"{name} {value}" for name, value in results["machine"].items())]
-    if "pipelines" in results:
-        groups = grouped(results["pipelines"])
-        parts += ["### Pipelines", speeds(groups)]
-        parts += [by_source(groups, figure) for figure in ("cpu_ms", "peak_footprint_mib")]
-    if "jobs" in results:
-        parts += ["### Whole jobs", whole_jobs(grouped(results["jobs"]))]
-    if "transport" in results:
-        groups = grouped(results["transport"])
-        figures = ["cpu_ms", "p99_wait_ms", "peak_footprint_mib"]
-        parts += ["### Transport only, with persistent workers", speeds(groups)]
-        parts.append(costs(groups, (*PAIR, "SPDL"), figures))
-    if "restarts" in results:
-        parts += ["### Transport only, with new workers each epoch"]
-        parts.append(speeds(grouped(results["restarts"])))
-    if "queues" in results:
-        parts += ["### Queues", speeds(grouped(results["queues"]), "items")]
-    if "scaling" in results:
-        parts += ["### Scaling", speeds(grouped(results["scaling"]))]
-    if "rss" in results:
-        figures = ["peak_rss_mib", "peak_footprint_mib"]
-        parts += ["### Memory with 16 workers", costs(grouped(results["rss"]), PAIR, figures)]
-    parts += [
-        f"### {text}\n\n{results[name]}" for name, text in headings.items() if name in results
-    ]
-    return "\n\n".join(parts) + "\n"
+@dataclasses.dataclass
+class Row:
+    """For each source of a workload, its rounds and those of the sources that ran beside it."""
+
+    title: str
+    place: int
+    machine: str = ""
+    together: dict[str, dict[str, list[Figures]]] = dataclasses.field(default_factory=dict)
+    other_builds: set[str] = dataclasses.field(default_factory=set)
+
+    def values(self, source: str, figure: str, beside: str = SHMPOOL) -> list[Any]:
+        """A figure in each round, if possible from the run that measured the source `beside`."""
+        runs = self.together.get(beside, {}).get(source) or self.together[source][source]
+        runs = [run for run in runs if figure in run]
+        # Sampling its memory slows a program, so rounds without sampling are preferred.
+        return [run[figure] for run in [run for run in runs if PEAK not in run] or runs]
+
+    def median(self, source: str, figure: str, beside: str = SHMPOOL) -> float:
+        return float(statistics.median(self.values(source, figure, beside)))
+
+    def multiples(self, source: str) -> list[float]:
+        stock = self.median(STOCK, "per_s", beside=source)
+        return [each / stock for each in self.values(source, "per_s", beside=source)]
+
+    def paired(self, figure: str, above: str, below: str) -> list[float]:
+        """Each round is set against its neighbour, for gains that are small beside the drift."""
+        values = (self.values(source, figure, beside=above) for source in (above, below))
+        return [first / second for first, second in zip(*values, strict=False)]
+
+    def growth(self, source: str) -> float:
+        return self.median(source, PEAK) - self.median(source, "base_mib")
 
 
-def grouped(cases: list[dict[str, Any]]) -> dict[str, Group]:
-    groups: dict[str, Group] = {}
-    for case in cases:
-        groups.setdefault(case["workload"], {})[case["source"]] = case["runs"]
-    return groups
+Results = dict[str, dict[str, Row]]  # By suite and workload.
+Column = tuple[str, Callable[[Row], str]]
 
 
-def sources_of(groups: dict[str, Group]) -> list[str]:
-    return list(dict.fromkeys(source for group in groups.values() for source in group))
-
-
-def median(runs: list[dict[str, float]], figure: str) -> float:
-    return statistics.median(run[figure] for run in runs)
-
-
-def multiples(group: Group, source: str) -> tuple[float, float, float]:
-    """The median, slowest and fastest run, over stock's median."""
-    base = median(group[STOCK], "per_s")
-    rates = [run["per_s"] / base for run in group[source]]
-    return statistics.median(rates), min(rates), max(rates)
-
-
-def speeds(groups: dict[str, Group], unit: str = "batches") -> str:
-    sources = [source for source in sources_of(groups) if source != STOCK]
-
-    def row(title: str, group: Group) -> list[str]:
-        rates = [run["per_s"] for run in group[STOCK]]
-        cells = [spread(*multiples(group, name)) if name in group else "" for name in sources]
-        return [title, spread(statistics.median(rates), min(rates), max(rates)), *cells]
-
-    return table(["Workload", f"{STOCK}, {unit}/s", *sources], map(row, groups, groups.values()))
-
-
-def by_source(groups: dict[str, Group], figure: str) -> str:
-    sources = sources_of(groups)
-    rows = (
-        [title, *(short(median(group[name], figure)) for name in sources)]
-        for title, group in groups.items()
-    )
-    return table([FIGURES[figure], *sources], rows)
-
-
-def costs(groups: dict[str, Group], wanted: Sequence[str], figures: Sequence[str]) -> str:
-    sources = [name for name in wanted if name in sources_of(groups)]
-
-    def row(title: str, group: Group) -> list[str]:
-        runs = [group[name] for name in sources if name in group]
-        return [title, *(" / ".join(short(median(each, f)) for each in runs) for f in figures)]
-
-    heads = [" / ".join(sources), *(FIGURES[figure] for figure in figures)]
-    return table(heads, map(row, groups, groups.values()))
-
-
-def whole_jobs(groups: dict[str, Group]) -> str:
-    """The gains are small beside the machine's drift, so each run is set against its neighbour."""
-
-    def row(title: str, group: Group) -> list[str]:
-        cells = [title, short(median(group[STOCK], "seconds"))]
-        for figure in ("seconds", "cpu_seconds"):
-            pairs = zip(group[STOCK], group["shmpool"], strict=True)
-            gains = [stock[figure] / ours[figure] for stock, ours in pairs]
-            cells.append(spread(statistics.median(gains), min(gains), max(gains)))
-        return cells
-
-    heads = ["Job", "Stock, s", "Speed, times stock", "Stock's CPU time over shmpool's"]
-    return table(heads, map(row, groups, groups.values()))
+def read(paths: Iterable[Path]) -> Results:
+    """A case that is in several files is taken from the last."""
+    results: Results = {}
+    for path in paths:
+        saved = json.loads(path.read_text())
+        groups: dict[tuple[str, str], dict[str, list[Figures]]] = {}
+        for run in saved["runs"]:
+            group = groups.setdefault((run["suite"], run["workload"]), {})
+            group.setdefault(run["source"], []).append(run)
+            rows = results.setdefault(run["suite"], {})
+            row = rows.setdefault(run["workload"], Row(run["title"], run["place"]))
+            row.together[run["source"]], row.machine = group, saved["machine"]
+            row.other_builds.update(group.keys() & saved["beside"])
+    return {
+        suite: dict(sorted(rows.items(), key=lambda item: item[1].place))
+        for suite, rows in results.items()
+    }
 
 
 def short(value: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 2 else 2}f}"
 
 
-def spread(middle: float, least: float, most: float) -> str:
-    if least == most:
-        return short(middle)
-    return f"{short(middle)} ({short(least)}\N{EN DASH}{short(most)})"
+def spread(values: Sequence[float]) -> str:
+    middle, least, most = (short(pick(values)) for pick in (statistics.median, min, max))
+    return middle if len(values) == 1 else f"{middle} ({least}\N{EN DASH}{most})"
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
+def line(figures: Figures) -> str:
+    numbers = {name: value for name, value in figures.items() if isinstance(value, float)}
+    return ", ".join(f"{name} {short(value)}" for name, value in numbers.items())
+
+
+def medians(head: str, figure: str, *sources: str) -> Column:
+    return head, lambda row: ", ".join(short(row.median(each, figure)) for each in sources)
+
+
+def times_stock(source: str, head: str = "") -> Column:
+    return head or source, lambda row: spread(row.multiples(source))
+
+
+def speeds(unit: str, *others: str) -> list[Column]:
+    stock: Column = f"Stock, {unit}/s", lambda row: spread(row.values(STOCK, "per_s"))
+    return [stock, *map(times_stock, (SHMPOOL, *others))]
+
+
+def for_each(sources: Sequence[str], cell: Callable[[Row, str], str]) -> list[Column]:
+    return [(each, lambda row, source=each: cell(row, source)) for each in sources]
+
+
+def in_copies(row: Row, source: str) -> str:
+    return f"{row.growth(source):.0f} ({row.growth(source) / row.median(STOCK, 'dataset_mib'):.2f})"
+
+
+def cost_of_diagnostics(row: Row) -> str:
+    cost, error = (row.median(SHMPOOL, figure) for figure in ("cost_percent", "error_percent"))
+    return f"{cost:.1f}% \N{PLUS-MINUS SIGN} {error:.1f}%"
+
+
+def gain_at_start(row: Row) -> str:
+    return short(row.median(STOCK, "seconds") / row.median(SHMPOOL, "seconds"))
+
+
+COSTS = [
+    medians("Trainer CPU, ms a batch: stock, shmpool", "cpu_ms", *PAIR),
+    medians("99th-percentile wait, ms: stock, shmpool", "p99_wait_ms", *PAIR),
+]
+FOOTPRINTS = medians("Peak footprint, MiB: stock, shmpool", PEAK, *PAIR)
+REMEDIES = (*PAIR, "gc.freeze", "SharedList")
+# Each suite's tables. A column for which no row has figures is left out.
+TABLES: dict[str, list[tuple[str, list[Column]]]] = {
+    "pipelines": [
+        ("Workload", speeds("batches", "THP", "jemalloc", "tcmalloc")),
+        (
+            "Workload",
+            [
+                medians("Stock's footprint, MiB", PEAK, STOCK),
+                medians("shmpool's", PEAK, SHMPOOL),
+                medians("tcmalloc's", PEAK, "tcmalloc"),
+                medians("Stock's trainer CPU, ms a batch", "cpu_ms", STOCK),
+                medians("shmpool's", "cpu_ms", SHMPOOL),
+            ],
+        ),
+        (
+            "Median footprint, MiB",
+            for_each((*PAIR, "tcmalloc"), lambda row, each: short(row.median(each, "median_mib"))),
+        ),
+    ],
+    "jobs": [
+        (
+            "Job",
+            [
+                medians("Stock, s", "seconds", STOCK),
+                ("Speed, times stock", lambda row: spread(row.paired("seconds", *PAIR))),
+            ],
+        ),
+        (
+            "Job",
+            [("Stock's CPU over shmpool's", lambda row: spread(row.paired("cpu_seconds", *PAIR)))],
+        ),
+    ],
+    "transport": [
+        (
+            "Workload",
+            [
+                *speeds("batches", "num_workers=0", "file_system", "send_nothing"),
+                times_stock("restarted", "shmpool, with new workers each epoch"),
+            ],
+        ),
+        ("Workload", [*COSTS, FOOTPRINTS]),
+    ],
+    "restarts": [("With new workers each epoch", speeds("batches"))],
+    "scaling": [("Workload", speeds("batches"))],
+    "rss": [
+        (
+            "Workload",
+            [medians("Summed RSS, MiB: stock, shmpool", "peak_rss_mib", *PAIR), FOOTPRINTS],
+        )
+    ],
+    "queues": [
+        (
+            "Workload",
+            [*speeds("messages"), times_stock("ring", "Unsafe ring"), times_stock("dejaq")],
+        )
+    ],
+    "starts": [
+        (
+            "Job",
+            [
+                medians("Stock, s", "seconds", STOCK),
+                medians("shmpool, s", "seconds", SHMPOOL),
+                ("Times stock", gain_at_start),
+                medians("First batch, s: stock, shmpool", "first_seconds", *PAIR),
+                FOOTPRINTS,
+            ],
+        )
+    ],
+    "growth": [
+        (
+            "Growth in MiB, and in copies of the dataset",
+            [medians("Dataset, MiB", "dataset_mib", STOCK), *for_each(REMEDIES, in_copies)],
+        ),
+        (
+            "Samples a second",
+            for_each(REMEDIES, lambda row, each: short(row.median(each, "per_s"))),
+        ),
+    ],
+    "diagnostics": [
+        (
+            "Job",
+            [
+                ("Cost, of the loop's time", cost_of_diagnostics),
+                medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),
+                medians("Without diagnostics", "slowest_without_ms", SHMPOOL),
+                medians("On stock", "slowest_stock_ms", SHMPOOL),
+            ],
+        )
+    ],
+    "holds": [
+        (
+            "Tensors kept",
+            [
+                medians("Drop a kept tensor, µs", "release_us", SHMPOOL),
+                medians("Start and stop 2 workers, ms: stock, shmpool", "start_ms", *PAIR),
+            ],
+        )
+    ],
+    "records": [
+        (
+            "Records",
+            [
+                medians("Memory, MiB: `list`, `SharedList`", "dataset_mib", STOCK, "SharedList"),
+                medians("Copies that four ranks hold", "copies", "SharedList"),
+                medians("A read, µs", "read_us", "SharedList"),
+                medians("Times `pickle.loads`", "read_ratio", "SharedList"),
+            ],
+        )
+    ],
+    "gpu": [
+        (
+            "Stock, shmpool",
+            [
+                ("Device", lambda row: row.values(SHMPOOL, "device")[0]),
+                *speeds("steps"),
+                medians("Waited for data, % of the time", "waited_percent", *PAIR),
+                medians("Pin thread's CPU, ms a step", "pin_ms", *PAIR),
+                medians("The pinning copy, % of that", "copy_percent", *PAIR),
+            ],
+        )
+    ],
+}
+
+
+def against(build: str) -> list[Column]:
+    """The columns that show whether this build is slower or larger than another."""
+
+    def speed(row: Row) -> str:
+        ratios = [1 / each for each in row.paired("per_s", build, SHMPOOL)]
+        return spread(ratios or row.paired("seconds", build, SHMPOOL))
+
+    footprints = medians(f"Peak footprint, MiB: {build}, shmpool", PEAK, build, SHMPOOL)
+    return [
+        (f"Speed, times {build}'s", speed),
+        times_stock(build, f"{build}, times stock"),
+        footprints,
+    ]
+
+
+def table(first: str, columns: Sequence[Column], rows: Iterable[Row]) -> str:
+    def cell(column: Column, row: Row) -> str:
+        try:
+            return column[1](row)
+        except (KeyError, statistics.StatisticsError):  # That source or figure was not measured.
+            return ""
+
+    body = [[row.title, *(cell(column, row) for column in columns)] for row in rows]
+    lines = [[first, *(head for head, _ in columns)], ["---"] * (len(columns) + 1)]
+    lines += [cells for cells in body if any(cells[1:])]
+    filled = [column for column in zip(*lines, strict=True) if any(column[2:])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
+
+
+def tables(results: Results) -> str:
+    for name, row in results.get("restarts", {}).items():
+        if (transport := results.get("transport", {}).get(name)) and SHMPOOL in row.together:
+            runs = row.together[SHMPOOL]
+            stock = runs.get(STOCK) or row.together.get(STOCK, {}).get(STOCK)
+            if stock:
+                transport.together["restarted"] = {"restarted": runs[SHMPOOL], STOCK: stock}
+    parts = []
+    for suite, rows in results.items():
+        builds = sorted({build for row in rows.values() for build in row.other_builds})
+        layouts = TABLES[suite] + [(f"Against {build}", against(build)) for build in builds]
+        parts += [f"### {suite}", *dict.fromkeys(f"{row.machine}." for row in rows.values())]
+        parts += [table(first, columns, rows.values()) for first, columns in layouts]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+LEGEND = {
+    SHMPOOL: ("shmpool", "#0b62a4"),
+    "tcmalloc": ("stock with tcmalloc", "#e69f00"),
+    "jemalloc": ("stock with jemalloc", "#f3d08a"),
+    "THP": ("stock with THP_MEM_ALLOC_ENABLE=1", "#999999"),
+    STOCK: ("stock", "#333333"),
+    "gc.freeze": ("stock with gc.freeze()", "#e69f00"),
+    "SharedList": ("rewritten with SharedList", "#009e73"),
+}
+
+
+def charts(results: Results, folder: Path) -> None:
+    if rows := [row for row in results.get("pipelines", {}).values() if STOCK in row.together]:
+        chart(folder / "chart.svg", draw_speeds, rows)
+    for name, row in results.get("growth", {}).items():
+        chart(folder / f"growth-{name}.svg", draw_memory, row)
+
+
+def chart(path: Path, draw: Callable[[Any, Any], None], data: Any) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    draw(axes, data)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=4, fontsize=8)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def draw_speeds(axes: Any, rows: list[Row]) -> None:
+    sources = [each for each in LEGEND if each != STOCK and any(each in r.together for r in rows)]
+    for place, source in enumerate(sources):
+        height, (label, colour) = 0.8 / len(sources), LEGEND[source]
+        bars = {
+            number - 0.4 + height * (place + 0.5): statistics.median(row.multiples(source))
+            for number, row in enumerate(rows)
+            if source in row.together
+        }
+        drawn = axes.barh([*bars], [*bars.values()], height=height, color=colour, label=label)
+        axes.bar_label(drawn, fmt="%.1f", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row.title for row in rows])
+    axes.set_xlabel("Batches a second, as a multiple of stock torch")
+    axes.invert_yaxis()
+
+
+def draw_memory(axes: Any, row: Row) -> None:
+    for source in filter(row.together.__contains__, REMEDIES):
+        label, colour = LEGEND[source]
+        run = row.together[source][source][0]
+        points = [point for point in run["timeline"] if 0 < point[0] < run["seconds"]]
+        axes.plot(*zip((0, run["base_mib"]), *points, strict=True), color=colour, label=label)
+    axes.set_title(row.title[0].upper() + row.title[1:], fontsize=10)
+    axes.set_xlabel("Seconds since eight workers were forked")
+    axes.set_ylabel("The job's private and shared memory, MiB")
+    axes.set_ylim(bottom=0)

@@ -1,118 +1,107 @@
-"""Run the comparisons, and write their JSON, tables and chart."""
+"""Measure the benchmarks, and write their JSON, tables and charts."""
 
 import argparse
-import contextlib
-import importlib.metadata
-import json
 import os
-import platform
-import subprocess
+import shutil
+import signal
 import sys
+import time
 from pathlib import Path
-from typing import Any
 
-import psutil
-from tqdm import tqdm
-
-import chart
+import harness
 import report
-from interpreters import interpreter, remedies
-from suites import ONE_ROUND, REMEDIES, STOCK, SUITES, Case
-
-# Scripts in this folder that print their own table, each with its heading.
-ALONE = {
-    "holds": "Many kept tensors",
-    "records": "SharedList",
-    "values": "Values on pipes and queues",
-    "starts": "Starting workers",
-    "watching": "Diagnostics",
-    "counters": "A worker's counters",
-}
+from suite import STOCK
 
 
-def compare(suite: str, cases: list[Case], rounds: int) -> list[dict[str, Any]]:
-    sources = {case.source for case in cases}
-    installed = remedies() if sources.intersection(REMEDIES) else {}
-    cases = [case for case in cases if case.source in installed or case.source not in REMEDIES]
-    runs: dict[Case, list[dict[str, float]]] = {case: [] for case in cases}
-    # Sources alternate, and every other round goes backwards, so drift falls on all alike.
-    order = [case for number in range(rounds) for case in cases[:: -1 if number % 2 else 1]]
-    with contextlib.ExitStack() as stack:
-        plain = stack.enter_context(interpreter({}))
-        special = {
-            name: stack.enter_context(interpreter(variables))
-            for name, variables in installed.items()
-            if name in sources
-        }
-        for case in tqdm(order, desc=suite):
-            runs[case].append(special.get(case.source, plain)(case.action))
-    return [{"workload": case.title, "source": case.source, "runs": runs[case]} for case in cases]
+def other_build(text: str) -> tuple[str, str]:
+    name, _, command = text.partition("=")
+    if not name or not (python := shutil.which(command)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, '=' and an interpreter's path")
+    return name, os.path.abspath(python)
 
 
-def printed_by(script: str) -> str:
-    command = [sys.executable, str(Path(__file__).with_name(f"{script}.py"))]
-    environment = os.environ | {"SHMPOOL": "0"}
-    return subprocess.check_output(command, env=environment, text=True).strip()
-
-
-def machine() -> dict[str, Any]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return {
-        "processor": models[0] if models else platform.machine(),
-        "cores": os.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
-        "linux": platform.release().partition("-")[0],
-        "python": platform.python_version(),
-    } | {name: importlib.metadata.version(name) for name in ("torch", "numpy", "spdl")}
-
-
-def parse_arguments() -> argparse.Namespace:
-    cases = [case for suite in SUITES.values() for case in suite(0)]
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, names, note in [
-        ("--suites", [*SUITES, *ALONE], ""),
-        ("--workloads", [case.workload for case in cases] + list(ALONE), ""),
-        ("--sources", [case.source for case in cases], f". {STOCK}, the baseline, always runs"),
-    ]:
-        choices = list(dict.fromkeys(names))
-        text = f"any of: {', '.join(choices)}{note}"
-        parser.add_argument(
-            option, nargs="+", choices=choices, default=choices, metavar="NAME", help=text
-        )
-    parser.add_argument("--rounds", type=int, default=3, help=f"{' and '.join(ONE_ROUND)} run once")
-    parser.add_argument("--seconds", type=float, default=0.8, help="least time for a measurement")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
+    add, names = parser.add_argument, {"nargs": "+", "metavar": "NAME"}
+    usual = [name for name in harness.SUITES if name != "gpu"]
+    add("--suites", **names, choices=harness.SUITES, default=usual, help=", ".join(harness.SUITES))
+    add("--workloads", **names, help="only these, of those that --list shows")
+    add("--sources", **names, help="only these and stock, of those that --list shows")
+    add("--no-stock", action="store_true", help="take stock's figures from an earlier run")
+    add(
+        "--beside",
+        type=other_build,
+        action="append",
+        default=[],
+        metavar="NAME=PYTHON",
+        help="one more source: the build of shmpool that another interpreter has",
+    )
+    add("--rounds", type=int, help="in place of each suite's own number")
+    add("--seconds", type=float, help="the least time for a measurement, in place of each suite's")
+    add("--out", type=Path, default=Path("build/benchmark"), help="where the results are kept")
+    add("--list", action="store_true", help="show the workloads and sources, and measure nothing")
+    add(
+        "--report",
+        nargs="*",
+        type=Path,
+        metavar="JSON",
+        help="measure nothing, and draw from these files, or from all in --out; later ones win",
+    )
+    return parser
+
+
+def measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> harness.Run:
+    suites = {name: harness.load(name) for name in options.suites}
+    workloads = [workload for suite in suites.values() for workload in suite.workloads]
+    known = {
+        "workloads": {workload.name for workload in workloads},
+        "sources": {source for workload in workloads for source in workload.sources},
+    }
+    for kind, names in known.items():
+        if unknown := set(getattr(options, kind) or ()) - names:
+            parser.error(f"these suites have no {kind} {sorted(unknown)}, only {sorted(names)}")
+    if taken := known["sources"].intersection(dict(options.beside)):
+        parser.error(f"--beside needs a name that no source has, not {taken.pop()!r}")
+    if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    return arguments
+
+    def wanted(source: str) -> bool:
+        return not options.no_stock if source == STOCK else source in (options.sources or [source])
+
+    path = options.out / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    run = harness.Run(path, wanted, dict(options.beside))
+    given = {key: vars(options)[key] for key in ("rounds", "seconds")}
+    for name, suite in suites.items():
+        suite = suite._replace(**{key: value for key, value in given.items() if value is not None})
+        chosen = options.workloads or known["workloads"]
+        run.suite(name, suite, [each for each in suite.workloads if each.name in chosen])
+    return run
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    results: dict[str, Any] = {"machine": machine()}
-    for suite in arguments.suites:
-        if suite in ALONE:
-            if suite in arguments.workloads:
-                results[suite] = printed_by(suite)
-        elif cases := [
-            case
-            for case in SUITES[suite](arguments.seconds)
-            if case.workload in arguments.workloads and case.source in (STOCK, *arguments.sources)
-        ]:
-            results[suite] = compare(suite, cases, 1 if suite in ONE_ROUND else arguments.rounds)
-        # After each suite, so that an interrupted run keeps what it has measured.
-        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
-    if len(results) == 1:
-        raise SystemExit("Nothing was measured: the chosen suites have none of those workloads.")
-    tables = report.tables(results, ALONE)
-    (arguments.out / "results.md").write_text(tables)
-    if "pipelines" in results:
-        chart.draw(report.grouped(results["pipelines"]), arguments.out / "chart.svg")
-    print(f"{tables}\nWritten to {arguments.out}")
+def main(arguments: list[str]) -> None:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    if options.list:
+        for name in options.suites:
+            for each in harness.load(name).workloads:
+                print(f"{name} {each.name}: {each.title} [{', '.join(each.sources)}]")
+        return
+    options.out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The case's processes then end too.
+    run = measure(parser, options) if options.report is None else None
+    paths = options.report or sorted(options.out.glob("*.json"))
+    if not paths or not all(path.is_file() for path in paths):
+        sys.exit(f"There are no results in {', '.join(map(str, paths or [options.out]))}.")
+    results = report.read(paths)
+    (options.out / "results.md").write_text(report.tables(results))
+    shown = {name: rows for name, rows in results.items() if not run or name in options.suites}
+    print(f"\n{report.tables(shown)}", flush=True)
+    if harness.installed("matplotlib"):
+        report.charts(shown, options.out)
+    print(f"Written to {options.out}. The charts there are drawn only if matplotlib is installed.")
+    if run and run.failed:
+        sys.exit(f"These cases failed: {'; '.join(run.failed)}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,6 +1,5 @@
 """Datasets that decode JPEG files, which is what most training jobs spend their workers on."""
 
-import importlib.util
 import io
 import random
 from pathlib import Path
@@ -10,38 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-import files
+from fixtures import CAMERAS, made_by, photos, write_huge, write_large
 
 MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 SIDE = 224
-# From 4 to 12 megapixels. Their number is odd, so that each worker meets all of them.
-CAMERAS = (
-    (4000, 3000),
-    (2448, 1632),
-    (3264, 2448),
-    (1944, 2592),
-    (3648, 2736),
-    (3008, 2000),
-    (3024, 4032),
-)
-LARGE = 8 * len(CAMERAS)  # different crops
-
-
-def originals() -> list[Path]:
-    """Scikit-learn's two photos. Importing it would add a second to each measurement."""
-    package = importlib.util.find_spec("sklearn")
-    assert package is not None and package.origin is not None
-    folder = Path(package.origin).parent / "datasets/images"
-    return [folder / "china.jpg", folder / "flower.jpg"]
-
-
-def write_large(folder: Path) -> None:
-    """Enlarged and then tiled, which leaves about as many bytes for each pixel as a camera does."""
-    for number, (width, height) in enumerate(CAMERAS):
-        tile = np.array(Image.open(originals()[number % 2]).resize((1280, 854)))
-        pixels = np.pad(tile, [(0, height - 854), (0, width - 1280), (0, 0)], "symmetric")
-        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
+LARGE = 8 * len(CAMERAS)  # Different crops.
 
 
 def normalised(pixels: Any) -> torch.Tensor:
@@ -53,7 +26,7 @@ class Small:
     """Decodes, resizes and normalises photos of 640 by 427 pixels, as on ImageNet."""
 
     def __init__(self) -> None:
-        self.files = [path.read_bytes() for path in originals()]
+        self.files = [path.read_bytes() for path in photos()]
 
     def __len__(self) -> int:
         return 100
@@ -69,7 +42,7 @@ class Large:
     """Each subclass takes a random crop of a camera's photo, and resizes and normalises it."""
 
     def __init__(self) -> None:
-        self.paths = sorted(files.made_by(write_large).iterdir())
+        self.paths = sorted(made_by(write_large).iterdir())
 
     def __len__(self) -> int:
         return LARGE
@@ -102,6 +75,21 @@ class ByTensors(Large):
         crop = image[None, :, top:bottom, left:right]
         small = torch.nn.functional.interpolate(crop, (SIDE, SIDE), mode="bilinear", antialias=True)
         return (small[0].float() / 255 - MEAN) / STD
+
+
+class Mixed(ByTensors):
+    """Small photos, of which one in a hundred is replaced by one of 24 megapixels."""
+
+    def __init__(self) -> None:
+        self.paths = [*photos(), made_by(write_huge) / "photo.jpg"]
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> Any:
+        if index == 50:
+            return self.load(self.paths[2], 0, 0, 6000, 4000), 2
+        return self.load(self.paths[index % 2], 0, 0, 640, 427), index % 2
 
 
 class ByOpenCv(Large):

@@ -1,14 +1,16 @@
 """Datasets that do real work, written as users write them, with out-of-place operations."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-import photos
-from photos import MEAN, STD
-from workloads import Workload
+from suite import PAIR, Suite
+from suites import photos
+from suites.loaders import Batches
+from suites.photos import MEAN, STD
 
 
 class Videos:
@@ -49,10 +51,11 @@ class Scans:
 
 
 class Recordings:
-    """Turns 10 to 20 seconds of 16 kHz sound into a log power spectrogram."""
+    """Turns clips of 16 kHz sound, of lengths between two numbers of seconds, into spectrograms."""
 
-    def __init__(self) -> None:
-        self.waves = [torch.randn(160_000 + 7919 * n % 160_000) for n in range(23)]
+    def __init__(self, shortest: int, longest: int) -> None:
+        least, spread = 16_000 * shortest, 16_000 * (longest - shortest)
+        self.waves = [torch.randn(least + 7919 * n % spread) for n in range(23)]
         self.window = torch.hann_window(512)
 
     def __len__(self) -> int:
@@ -67,17 +70,35 @@ def pad_with_lengths(samples: list[Any]) -> Any:
     return pad_sequence(samples, batch_first=True), torch.tensor([len(each) for each in samples])
 
 
-PIPELINES = (
-    Workload("video", "video clips", Videos, 2),
-    Workload("scans", "3D scans in numpy", Scans, 2),
-    Workload("audio", "audio spectrograms", Recordings, 16, pad_with_lengths),
-    Workload("jpeg", "small JPEGs", photos.Small, 32),
+PIPELINES = [
+    Batches("video", "video clips", Videos, 2),
+    Batches("scans", "3D scans in numpy", Scans, 2),
+    Batches("audio", "audio spectrograms", partial(Recordings, 10, 20), 16, pad_with_lengths),
+    Batches(
+        "audio32",
+        "audio spectrograms, batches of 32",
+        partial(Recordings, 12, 19),
+        32,
+        pad_with_lengths,
+    ),
+    Batches("jpeg", "small JPEGs", photos.Small, 32),
     *(
-        Workload(name, f"large JPEGs, {way}", dataset, 4, batches=56, cycle=photos.LARGE // 4)
+        Batches(name, f"large JPEGs, {way}", dataset, 4, batches=56, cycle=photos.LARGE // 4)
         for name, way, dataset in [
             ("pillow", "Pillow alone", photos.ByPillow),
             ("tensors", "Pillow and tensors", photos.ByTensors),
             ("opencv", "OpenCV", photos.ByOpenCv),
         ]
     ),
-)
+    Batches(
+        "mixed",
+        "JPEGs of mixed sizes, six workers",
+        photos.Mixed,
+        16,
+        batches=120,
+        workers=6,
+        sampled=True,
+    ),
+]
+SOURCES = (*PAIR, "THP", "jemalloc", "tcmalloc")
+SUITES = {"pipelines": Suite([each.workload(SOURCES) for each in PIPELINES])}

@@ -1,39 +1,41 @@
 """Ordinary jobs that have little to gain, where any cost of shmpool shows.
 
 They are plain PyTorch, with two workers and otherwise DataLoader's defaults, so each epoch has new
-workers. `python ordinary.py NAME` runs one, and prints the time of its first `iter`.
+workers. Each runs in a new interpreter, and is timed from its first `iter` to the process's end.
 """
 
-import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
-import files
-import photos
+import fixtures
+from measure import announce, cpu_seconds
+from suite import Suite, Workload
+from suites import growth, photos
 
-
-class Job(NamedTuple):
-    title: str
-    prepare: Callable[[], Iterable[Any]]  # the job is to iterate over the result
-    ranks: int
-
-
+Job = Callable[[], Iterable[Any]]  # It prepares, and the timed part is to iterate over its result.
 JOBS: dict[str, Job] = {}
+WORKLOADS: list[Workload] = []
+# The module behind `torchrun`. It would look for ended ranks only ten times a second.
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TWO_RANKS = [*TORCHRUN, "--nproc-per-node=2", "--monitor-interval=0.01"]
 
 
-def job(title: str, ranks: int = 1) -> Callable[[Callable[[], Iterable[Any]]], None]:
-    return lambda prepare: JOBS.update({prepare.__name__: Job(title, prepare, ranks)})
+def job(title: str, *launcher: str) -> Callable[[Job], None]:
+    def add(prepare: Job) -> None:
+        JOBS[prepare.__name__] = prepare
+        WORKLOADS.append(Workload(prepare.__name__, title, [*launcher, __file__]))
+
+    return add
 
 
 class Made(torch.utils.data.Dataset[Any]):
@@ -82,15 +84,6 @@ def step() -> Iterable[Any]:
     return trained(convolutions(48), epochs(2, labelled(768, 3, 32, 32), 64, shuffle=True))
 
 
-def write_text(folder: Path) -> None:
-    import datasets
-
-    chance = np.random.default_rng(0)
-    texts = [chance.integers(30_000, size=chance.integers(20, 256)) for _ in range(4000)]
-    rows = {"input_ids": texts, "label": np.arange(len(texts)) % 10}
-    datasets.Dataset.from_dict(rows).save_to_disk(folder)
-
-
 @job("tokenized text from HF `datasets`")
 def text() -> Iterable[Any]:
     import datasets
@@ -99,7 +92,7 @@ def text() -> Iterable[Any]:
         ids = pad_sequence([row["input_ids"] for row in rows], batch_first=True)
         return ids, torch.stack([row["label"] for row in rows])
 
-    dataset = datasets.load_from_disk(files.made_by(write_text)).with_format("torch")
+    dataset = datasets.load_from_disk(fixtures.made_by(fixtures.write_text)).with_format("torch")
     model = nn.Sequential(nn.EmbeddingBag(30_000, 16), nn.Linear(16, 10))
     return trained(model, epochs(2, dataset, 32, shuffle=True, collate_fn=pad))
 
@@ -109,27 +102,18 @@ def short() -> Iterable[Any]:
     return trained(perceptron(784), epochs(30, labelled(256, 28, 28), 64, shuffle=True))
 
 
-def write_rows(folder: Path) -> None:
-    import h5py
-
-    rows = np.random.default_rng(0).random((8000, 1024), np.float32)
-    np.save(folder / "rows.npy", rows)
-    with h5py.File(folder / "rows.h5", "w") as file:
-        file.create_dataset("rows", data=rows, chunks=(16, 1024))
-
-
 @job("rows of an HDF5 file")
 def hdf5() -> Iterable[Any]:
     import h5py
 
-    rows = h5py.File(files.made_by(write_rows) / "rows.h5")["rows"]
+    rows = h5py.File(fixtures.made_by(fixtures.write_rows) / "rows.h5")["rows"]
     dataset = Made(lambda index: (rows[index], index % 10), len(rows))
     return trained(perceptron(1024), epochs(3, dataset, 64, shuffle=True))
 
 
 @job("rows of a memmap")
 def memmap() -> Iterable[Any]:
-    rows = np.load(files.made_by(write_rows) / "rows.npy", mmap_mode="r")
+    rows = np.load(fixtures.made_by(fixtures.write_rows) / "rows.npy", mmap_mode="r")
     dataset = Made(lambda index: (np.array(rows[index]), index % 10), len(rows))
     return trained(perceptron(1024), epochs(3, dataset, 64, shuffle=True))
 
@@ -146,7 +130,7 @@ def large() -> Iterable[Any]:
     return trained(convolutions(8), epochs(3, Made(sample, 1024), 64, shuffle=True))
 
 
-@job("two ranks under `torchrun`", ranks=2)
+@job("two ranks under `torchrun`", *TWO_RANKS)
 def ranks() -> Iterable[Any]:
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(convolutions(16))
@@ -203,8 +187,8 @@ def arrays() -> Iterable[Any]:
 
 @job("Pillow's images, not collated")
 def images() -> Iterable[Any]:
-    paths = photos.originals()
-    dataset = Made(lambda index: photos.Image.open(paths[index % 2]).convert("RGB"), 400)
+    paths = fixtures.photos()
+    dataset = Made(lambda index: Image.open(paths[index % 2]).convert("RGB"), 400)
     return epochs(1, dataset, 8, collate_fn=list)
 
 
@@ -219,23 +203,11 @@ def threads() -> Iterable[Any]:
     return epochs(1, Made(batch, 8), None)
 
 
-def write_video(folder: Path) -> None:
-    import av
-
-    pixels = np.array(photos.Image.open(photos.originals()[0]).resize((1400, 720)))
-    with av.open(folder / "video.mp4", "w") as file:
-        video = file.add_stream("mpeg4", 25, width=1280, height=720, bit_rate=4_000_000)
-        for left in range(16):
-            frame = np.ascontiguousarray(pixels[:, 4 * left : 4 * left + 1280])
-            file.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        file.mux(video.encode())
-
-
 @job("video through PyAV")
 def pyav() -> Iterable[Any]:
     import av
 
-    path = files.made_by(write_video) / "video.mp4"
+    path = fixtures.made_by(fixtures.write_video) / "video.mp4"
 
     def clip(_: int) -> Any:
         with av.open(path) as file:
@@ -266,16 +238,19 @@ def sparse() -> Iterable[Any]:
     return epochs(1, Made(sample, 2000), 16)
 
 
-def cpu_seconds() -> float:
-    """The CPU time of this process and of the children that it has waited for."""
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+@job("300 MiB of records that cost nothing to read")
+def records() -> Iterable[Any]:
+    by_id = growth.records_by_id()
+    dataset = Made(lambda index: growth.read_record(by_id[index]), len(by_id))
+    return epochs(3, dataset, 64, shuffle=True)
 
+
+SUITES = {"jobs": Suite(WORKLOADS)}
 
 if __name__ == "__main__":
     torch.multiprocessing.set_start_method("fork")
     torch.manual_seed(0)
-    work = JOBS[sys.argv[1]].prepare()
-    os.write(1, f"{time.monotonic()} {cpu_seconds()}\n".encode())  # whole, though ranks share it
+    work = JOBS[sys.argv[1]]()
+    announce(began=time.monotonic(), cpu_before=cpu_seconds())
     for _ in work:
         pass

@@ -1,0 +1,133 @@
+"""Batches whose samples are in memory already, so that only their journey costs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import shmpool
+from suite import PAIR, Suite, Workload
+from suites.loaders import Batches
+
+
+def images(dtype: torch.dtype) -> list[Any]:
+    return [(torch.randint(256, (3, 224, 224), dtype=dtype), label) for label in range(64)]
+
+
+def tokens() -> list[Any]:
+    keys = ("input_ids", "attention_mask", "labels")
+    return [{key: torch.randint(50_000, (512,)) for key in keys} for _ in range(32)]
+
+
+def detections() -> list[Any]:
+    def sample(n: int) -> Any:
+        target = {
+            "boxes": torch.rand(n, 4),
+            "labels": torch.arange(n),
+            "area": torch.rand(n),
+            "iscrowd": torch.zeros(n, dtype=torch.bool),
+            "image_id": torch.tensor([n]),
+        }
+        return torch.rand(3, 200 + 4 * n, 300 - 3 * n), target
+
+    return [sample(n) for n in range(1, 20)]
+
+
+def copies(samples: list[Any]) -> list[Any]:
+    """New tensors, as a dataset makes them. Stock would share the same ones only once."""
+    return [(image.clone(), {k: v.clone() for k, v in target.items()}) for image, target in samples]
+
+
+def sequences(longest: int) -> list[Any]:
+    """More of them than a batch takes, so that the padded length varies."""
+    return [torch.rand(longest - 7 * n % (longest // 2), 80) for n in range(0, 470, 10)]
+
+
+def pad(samples: list[Any]) -> torch.Tensor:
+    return pad_sequence(samples, batch_first=True)
+
+
+def pad_in_place(empty: Callable[..., torch.Tensor], samples: list[Any]) -> torch.Tensor:
+    batch = empty((len(samples), max(map(len, samples)), 80))
+    for row, sample in zip(batch, samples, strict=True):
+        row[: len(sample)] = sample
+        row[len(sample) :] = 0
+    return batch
+
+
+def arrays() -> list[Any]:
+    return [torch.rand(3, 224, 224).numpy().copy() for _ in range(32)]
+
+
+def files() -> list[bytes]:
+    return [np.random.default_rng(seed).bytes(4_000_000) for seed in range(4)]
+
+
+def crops() -> list[Any]:
+    """Strided views, each of which spans 8 MB of the volume and has 0.13 MB of elements."""
+    volume = torch.rand(256, 256, 256)
+    return [volume[n : n + 32, 2 * n : 2 * n + 32, 3 * n : 3 * n + 32] for n in range(0, 70, 3)]
+
+
+FLOATS = Batches("float32", "64x3x224x224 float32", partial(images, torch.float32), 64)
+BYTES = Batches("uint8", "64x3x224x224 uint8", partial(images, torch.uint8), 64)
+TENSORS = [
+    FLOATS,
+    BYTES,
+    Batches("tokens", "three 32x512 int64", tokens, 32, batches=200),
+    Batches("detection", "detection, 96 tensors", detections, 16, copies),
+    Batches("pad15", "pad_sequence, 15 MB", partial(sequences, 1465), 32, pad),
+    Batches("numpy", "np.stack, 19 MB", arrays, 32, np.stack),
+]
+OTHERS = [
+    Batches("bytes", "bytes, 16 MB", files, 4, list),
+    Batches("crops", "8 views of 32x32x32 in a 67 MB volume", crops, 8, list),
+]
+PADDED = [
+    Batches(name, f"{title}, 45 MB", partial(sequences, 4400), 32, collate)
+    for name, title, collate in [
+        ("pad45", "pad_sequence", pad),
+        ("filled45", "padding into torch.empty", partial(pad_in_place, torch.empty)),
+        ("empty45", "padding into shmpool.empty", partial(pad_in_place, shmpool.empty)),
+    ]
+]
+
+
+def of_size(size: int) -> Workload:
+    power = (size.bit_length() - 1) // 10
+    name = f"{size >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    make = partial(torch.ones, (1, size // 4), dtype=torch.uint8)
+    batches = min(200, max(6, (1 << 30) // size))
+    return Batches(name.replace(" ", ""), f"{name} a batch", make, 4, batches=batches).workload()
+
+
+def of_tensors(count: int) -> Workload:
+    title, batches = f"{count} tensors a batch", min(200, max(6, 2000 // count))
+    return Batches(
+        f"tensors{count}", title, lambda: [[torch.ones(64)] * count], 4, batches=batches
+    ).workload()
+
+
+def with_workers(count: int) -> Workload:
+    return BYTES.workload(
+        name=f"workers{count}", title=f"{BYTES.title}, num_workers={count}", workers=count
+    )
+
+
+SOURCES = (*PAIR, "num_workers=0", "file_system", "send_nothing")
+SCALING = [
+    *(of_size(1 << power) for power in (10, 15, 20, 25, 30)),
+    *map(of_tensors, (1, 10, 100, 1000)),
+    *map(with_workers, (1, 2, 4, 8, 16)),
+]
+SUITES = {
+    "transport": Suite(
+        [each.workload(SOURCES) for each in TENSORS + OTHERS] + [each.workload() for each in PADDED]
+    ),
+    "restarts": Suite([each.workload(persistent=False) for each in TENSORS]),
+    "scaling": Suite(SCALING, rounds=1),
+    "rss": Suite([FLOATS.workload(workers=16, batches=320, sampled=True)], rounds=1),
+}

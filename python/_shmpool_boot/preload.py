@@ -1,4 +1,4 @@
-"""The last module that a fork server preloads, if a loader starts it.
+"""The last module that the loaders' fork server preloads.
 
 It is outside the package so that it can see whether the server has imported torch already.
 """

@@ -74,8 +74,8 @@ def _fetch(path: str, identity: Identity) -> ReadableFile:
     if (found := reopen(path, identity)) is None:
         raise RuntimeError(
             f"shmpool could not open {path}, because this process's parent has ended. A fork"
-            f" server's child that is given over {_MOST_FILES_PASSED} SharedLists or memmaps opens"
-            " the others in its parent, so keep the parent alive until the child has started."
+            f" server's child that is given over {_MOST_FILES_PASSED} SharedLists opens the others"
+            " in its parent, so keep the parent alive until the child has started."
         )
     return found
 

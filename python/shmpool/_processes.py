@@ -73,7 +73,7 @@ def starting(stock: Callable[..., Any]) -> Callable[..., Any]:
                 with _for_loaders(process):
                     stock(process)
             except BrokenPipeError:
-                if launch.popen is None:
+                if not hasattr(launch.popen, "sentinel"):  # there is no child yet
                     raise
                 pid, code = _wait_for_failed_start(launch.popen)
                 raise RuntimeError(

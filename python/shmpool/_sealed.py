@@ -1,11 +1,13 @@
 """Files in memory that are written once, within the memory limit, and then sealed."""
 
 import io
+import mmap
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
-from . import _core
+from . import _core, _errors
 from ._descriptor import ReadableFile
 from ._runtime import runtime
 
@@ -16,19 +18,15 @@ def create(name: str) -> ReadableFile:
     return ReadableFile(_core.sealable_memfd(name))
 
 
-def read(file: ReadableFile) -> io.BufferedReader:
-    return io.BufferedReader(_Reader(file), _STEP)
-
-
 class Writer:
-    """Fills an empty file inside a ``with``, and seals it. After an exception it is sealed empty.
+    """Fills an empty file inside a ``with``, and seals it. After an exception it is left empty.
 
     Raises:
         Shortage: The bytes that `size` counts do not fit.
     """
 
-    def __init__(self, file: ReadableFile) -> None:
-        self.file = file
+    def __init__(self, file: ReadableFile, seals: bool = True) -> None:
+        self.file, self._seals = file, seals
         self.size = 0
         self._written = 0
         self._gathered = bytearray()
@@ -43,7 +41,8 @@ class Writer:
         finally:
             if failure is not None or self._written < self.size:
                 os.ftruncate(self.file.fd, 0)  # at once, since a traceback keeps the file open
-            _core.seal(self.file.fd)
+            if self._seals:
+                _core.seal(self.file.fd)
 
     def write(self, data: Any) -> None:
         """`data` is a contiguous buffer, and is not read after this returns."""
@@ -69,16 +68,34 @@ class Writer:
             self._written, rest = self._written + count, rest[count:]
 
 
-class _Reader(io.RawIOBase):
-    """Keeps a position of its own, since other processes share that of the descriptor."""
+class Reader(io.RawIOBase):
+    """Keeps a position of its own, since other processes share that of the descriptor.
 
-    def __init__(self, file: ReadableFile) -> None:
-        self._file, self._position = file, 0
+    With `frees`, the memory of what has been read goes back, so the file must not be sealed.
+    """
+
+    def __init__(
+        self, file: ReadableFile, frees: bool = False, on_end: Callable[[], object] = int
+    ) -> None:
+        self._file, self._frees, self._on_end = file, frees, on_end
+        self._size = os.fstat(file.fd).st_size
+        self._position = self._freed = 0
+
+    def buffered(self) -> io.BufferedReader:
+        """It reads little ahead, so that `on_end` is called no sooner than a pipe would empty."""
+        return io.BufferedReader(self, 8192)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._file.fd, [buffer], self._position)
+        count = os.preadv(self._file.fd, [memoryview(buffer)[: 4 * _STEP]], self._position)
         self._position += count
+        if self._frees and (size := (self._position - self._freed) // _STEP * _STEP):
+            fd = self._file.fd
+            with _errors.ignoring(OSError), mmap.mmap(fd, size, offset=self._freed) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+            self._freed += size
+        if count and self._position == self._size:
+            self._on_end()
         return count

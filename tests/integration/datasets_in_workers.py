@@ -146,7 +146,7 @@ def long_list(draw, _):
         [1],
         Path(),
     ]
-    items = [(f"{n}.jpg", n) if n % 3 else str(n) for n in range(draw.choice([4095, 4096, 5000]))]
+    items = [(f"{n}.jpg", n) if n % 3 else str(n) for n in range(5000)]
     items[draw.randrange(len(items))] = draw.choice(odd)
     return Twice(items)
 

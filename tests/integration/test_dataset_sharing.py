@@ -1,8 +1,10 @@
-"""Workers that are not forks get one pickle of their dataset, and share its arrays."""
+"""Workers that are not forks get their dataset as on stock, and share its arrays."""
 
 import collections
 import contextlib
+import copyreg
 import dataclasses
+import fcntl
 import functools
 import multiprocessing
 import os
@@ -16,12 +18,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from forked import in_fork
 from torch.utils.data import get_worker_info
 
 import shmpool
 from machines import GIB
 from shmpool import _torch
-from support import FEW_CORES, MIB, call, loader, pattern, unchanged, wait_until
+from support import FEW_CORES, MIB, after, call, loader, pattern, small_shm, unchanged, wait_until
 
 CAN_MOVE = _torch.MOVES_IN_PLACE or _torch.MOVES_ONLY_IF_UNSEEN
 LONG = pytest.mark.long
@@ -75,15 +78,59 @@ class Counted(Holding):
         return vars(self)
 
 
-def count_of_pickles(dataset):
-    return dataset.pickles
+class Spawning(Counted):
+    """Each copy has a generator and noise of its own."""
+
+    def __getstate__(self):
+        seed = self.seeds.spawn(1)[0]
+        self.changing[-1] = self.pickles // 2
+        return super().__getstate__() | {"noise": np.random.default_rng(seed).random(MIB // 8)}
+
+
+def own_and_common(dataset):
+    dataset.twins[0][0] = 1
+    values = dataset.pickles, dataset.noise[-1], dataset.changing[-1], dataset.twins[1][0]
+    arrays = dataset.noise, dataset.changing, *dataset.twins
+    return values, [file_under(each.ctypes.data)[1] for each in arrays]
 
 
 @METHODS
-def test_dataset_is_pickled_once_for_each_iterator(method):
-    dataset = Counted(count_of_pickles, tensor=pattern(1), pipe=multiprocessing.Pipe())
-    batches = workers(dataset, 3, method)
-    assert [list(batches), list(batches)] == [[1, 1, 1], [2, 2, 2]]
+def test_getstate_runs_for_each_worker_and_only_arrays_that_differ_are_stored_again(method):
+    parts = {"changing": np.zeros(MIB // 8), "twins": [np.zeros(MIB // 8), np.zeros(MIB // 8)]}
+    dataset = Spawning(own_and_common, seeds=np.random.SeedSequence(5), **parts)
+    values, files = zip(*workers(dataset, 3, method), strict=True)
+    seeds = np.random.SeedSequence(5).spawn(3)
+    noise = [np.random.default_rng(seed).random(MIB // 8)[-1] for seed in seeds]
+    assert values == ((1, noise[0], 0, 0), (2, noise[1], 0, 0), (3, noise[2], 1, 0))
+    assert [len(set(each)) for each in zip(*files, strict=True)] == [3, 2, 1, 1]
+
+
+class Registered:
+    pickles = 0
+
+
+class Inherited(Counted):
+    pass
+
+
+def count_and_reduce(part):
+    part.pickles += 1
+    return int, (part.pickles,)
+
+
+@pytest.mark.parametrize("way", ["copyreg", "multiprocessing", "collate_fn", "object array"])
+def test_every_kind_of_hook_runs_for_each_worker(way, monkeypatch):
+    part, options = Registered() if way in ("copyreg", "multiprocessing") else Inherited(), {}
+    table = copyreg.dispatch_table if way == "copyreg" else reduction.ForkingPickler._extra_reducers
+    monkeypatch.setitem(table, Registered, count_and_reduce)
+    dataset = Holding(part=np.array([part] * 999) if way == "object array" else [part])
+    if way == "collate_fn":
+        dataset, options = Holding(), {"collate_fn": functools.partial(isinstance_of, part)}
+    assert len(list(workers(dataset, 2, **options))) == part.pickles == 2
+
+
+def isinstance_of(part, _):
+    return isinstance(part, Inherited)
 
 
 class Meeting:
@@ -166,7 +213,7 @@ def test_write_to_an_array_is_private_and_all_that_stock_shares_is_shared(method
     dataset = Counted(write_everywhere, array=np.zeros(MIB), tensor=torch.zeros(MIB), **parts)
     assert list(workers(dataset, 2, method)) == [([1, 0], [1, 2], "a"), ([0, 2], [1, 2], "b")]
     assert not dataset.array.any() and dataset.tensor[:2].tolist() == [1, 2]
-    assert (dataset.value.value, dataset.pickles) == (2, 1)
+    assert (dataset.value.value, dataset.pickles) == (2, 2)
     assert {dataset.queue.get(timeout=30) for _ in range(2)} == {0, 1}
     assert {int(reader.recv()[0]) for _ in range(2)} == {0, 1}
 
@@ -231,8 +278,11 @@ def test_program_that_has_put_in_its_own_pickler_keeps_it(monkeypatch):
 def load_under_a_file_size_limit():
     resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, 16 * MIB))
     shmpool.enable(size="1MiB")
-    [(found, _, _)] = workers(Holding(read_all, array=np.ones(20 * MIB, np.uint8)), 1)
-    assert found == 20 * MIB and shmpool.stats().reserved_bytes
+    counted = Counted(read_all, array=np.ones(20 * MIB, np.uint8))
+    for dataset in (Holding(read_all, array=counted.array), counted):
+        [(found, _, _)] = workers(dataset, 1)
+        assert found == 20 * MIB and shmpool.stats().reserved_bytes
+    assert counted.pickles == 1
 
 
 @LONG
@@ -254,20 +304,85 @@ def test_memmap_larger_than_memory_goes_by_its_file_though_that_was_replaced(tmp
     whole, inode = np.memmap(path, np.uint8, "r", shape=made.shape), path.stat().st_ino
     path.unlink()
     path.write_bytes(bytes(MIB))
-    dataset = Holding(corners, arrays=[whole, whole[1:], whole[:, 1:], whole[:1]])
+    dataset = Holding(corners, arrays=[whole, whole[1:], whole[:, 1:], whole[:99]])
     assert list(workers(dataset)) == [([(1, 4), (3, 4), (2, 4), (1, 0)], {inode})] * 2
     assert whole[0, 0] == 1
 
 
-def test_hundreds_of_memmaps_pass_a_fork_server_beside_many_pipes(tmp_path):
-    arrays = []
-    for number in range(260):
-        np.save(tmp_path / f"{number}.npy", np.full(1 << 15, number, np.int16))
-        arrays.append(np.load(tmp_path / f"{number}.npy", mmap_mode="r"))
-    dataset = Holding(corners, arrays=arrays, pipes=[multiprocessing.Pipe() for _ in range(40)])
-    [(found, inodes)] = workers(dataset, 1)
-    assert found == [(number, number) for number in range(260)]
-    assert inodes & {path.stat().st_ino for path in tmp_path.iterdir()}
+def sparse_memmap(path, size):
+    np.memmap(path, np.uint8, "w+", shape=size)[-1] = 7
+    return np.memmap(path, np.uint8, "r")
+
+
+def ends(dataset):
+    return [int(each[-1]) for each in dataset.arrays]
+
+
+@METHODS
+@pytest.mark.parametrize("other", [80 * MIB, psutil.virtual_memory().total], ids=["fits", "huge"])
+def test_workers_keep_their_bytes_when_a_memmaps_file_is_saved_again(other, method, tmp_path):
+    paths = [tmp_path / "other", tmp_path / "labels"]
+    dataset = Holding(ends, arrays=list(map(sparse_memmap, paths, [other, MIB])))
+    batches = workers(dataset, 1, method, persistent_workers=True)
+    assert list(batches) == [[7, 7]]
+    for path in paths if other == 80 * MIB else paths[1:]:
+        path.write_bytes(b"new")
+    assert list(batches) == [[7, 7]]
+
+
+def map_a_file_on_a_read_only_mount(folder):
+    shmpool.enable(size="4MiB")
+    path = Path(folder, "data")
+    dataset = Holding(corners, arrays=[np.memmap(path, np.uint8, "r")])
+    assert list(workers(dataset, 1)) == [([(0, 7)], {path.stat().st_ino})]
+
+
+@LONG
+def test_memmap_that_the_trainer_cannot_write_to_goes_by_its_file(tmp_path):
+    small_shm()  # which skips the test if nothing may be mounted
+    sparse_memmap(tmp_path / "data", 80 * MIB)
+    within = ["unshare", "-rm", *after(f"mount --bind -o ro {tmp_path} {tmp_path}")]
+    call(map_a_file_on_a_read_only_mount, str(tmp_path), within=within)
+
+
+@METHODS
+@pytest.mark.parametrize("size", [MIB, psutil.virtual_memory().total], ids=["small", "huge"])
+def test_trainer_keeps_its_lock_on_a_memmaps_file(size, method, tmp_path):
+    def try_to_lock():
+        with pytest.raises(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    dataset = Holding(ends, arrays=[sparse_memmap(tmp_path / "data", size)])
+    with open(tmp_path / "data", "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        assert list(workers(dataset, 1, method)) == [[7]]
+        in_fork(try_to_lock)
+
+
+def test_hundreds_of_memmaps_and_lists_pass_a_fork_server_beside_many_pipes(tmp_path):
+    size = psutil.virtual_memory().total // 100
+    arrays = [sparse_memmap(tmp_path / str(number), size) for number in range(260)]
+    arrays += [shmpool.SharedList([number]) for number in range(260)]
+    dataset = Holding(ends, arrays=arrays, pipes=[multiprocessing.Pipe() for _ in range(40)])
+    assert list(workers(dataset, 1)) == [[7] * 260 + list(range(260))]
+
+
+class Weighing:
+    """Unpickled last, when it notes the memory that the worker's pickle still takes."""
+
+    def __reduce__(self):
+        return size_of_pickle, ()
+
+
+def size_of_pickle():
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    return [512 * link.stat().st_blocks for link in links if "-pickle" in os.readlink(link)]
+
+
+def test_pickle_that_is_made_for_one_worker_is_freed_as_it_is_read():
+    dataset = Holding(the_part, texts=[f"{n:1000}" for n in range(16_000)], part=Weighing())
+    for [size] in workers(dataset):
+        assert size < 2 * MIB
 
 
 @pytest.mark.parametrize("make", [functools.partial(np.ones, dtype=np.uint8), bytes])

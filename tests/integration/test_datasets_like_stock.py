@@ -4,9 +4,10 @@ import pytest
 from datasets_in_workers import KINDS, reports, table
 
 import shmpool
-from support import Numbered, check_epoch, loader
 
 LONG = pytest.mark.long
+
+pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
 
 def compare(seeds, folder, method, kinds=KINDS, **options):
@@ -17,15 +18,6 @@ def compare(seeds, folder, method, kinds=KINDS, **options):
         assert pooled[seed] == stock[seed], f"seed {seed}"
 
 
-@pytest.fixture
-def warm_server(no_pool_yet):
-    """Stock's workers then use the same fork server, and need not import torch either."""
-    shmpool.enable(size="4MiB")
-    check_epoch(loader(Numbered(2), num_workers=1, multiprocessing_context="forkserver"), 2)
-    shmpool.disable()
-
-
-@pytest.mark.usefixtures("warm_server")
 @pytest.mark.parametrize(
     ("method", "first"),
     [
@@ -39,7 +31,6 @@ def test_workers_see_what_they_see_on_stock(method, first, tmp_path):
 
 
 @LONG
-@pytest.mark.usefixtures("warm_server")
 def test_workers_see_the_same_frames_and_tables(tmp_path):
     pytest.importorskip("pandas")
     pytest.importorskip("pyarrow")

@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,14 @@ def deadlock(**options):
 @pytest.mark.usefixtures("early_warning")
 def test_deadlocked_worker_is_named_with_its_batch_and_its_stack(pin):  # noqa: F811
     deadlock(pin_memory=pin)
+
+
+@pytest.mark.usefixtures("early_warning")
+def test_warning_lists_the_threads_that_the_fork_left_behind():
+    with ThreadPoolExecutor(1, "fsspecIO") as threads:
+        threads.submit(int).result()
+        warning = first_warning_about(lambda: threads.submit(int).result())
+    assert re.search("leaves behind: [^.]*fsspecIO.*'forkserver'", warning)
 
 
 @pytest.mark.long

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import multiprocessing
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -14,7 +16,6 @@ import psutil
 import pytest
 from forked import FORK, fork, has_ended, in_fork, succeeded
 from test_dataset_sharing import Holding, copies, workers
-from test_job_endings import ignore_sigterm, sleep_after_the_first
 from torch.utils.data import _utils
 
 import shmpool
@@ -25,39 +26,169 @@ from support import (
     TESTS,
     Numbered,
     call,
-    check,
+    check_epoch,
     items,
     loader,
     python,
 )
 
 LONG = pytest.mark.long
+NEW_INTERPRETERS = pytest.mark.parametrize(
+    "method", ["forkserver", pytest.param("spawn", marks=LONG)]
+)
 
 pytestmark = [pytest.mark.usefixtures("pool"), pytest.mark.filterwarnings(FEW_CORES)]
 
 
 def served(*steps, folder=""):
-    path = os.pathsep.join(map(str, [TESTS, TESTS / "integration/programs", folder]))
+    path = os.pathsep.join(map(str, [TESTS / "integration/programs", folder]))
     out, err = python("-m", "served", *steps, env={"SHMPOOL": "1", "PYTHONPATH": path})
     assert err == ""
     return json.loads(out)
 
 
 @pytest.mark.parametrize("steps", [["early"], pytest.param([], marks=LONG)], ids=str)
-def test_fork_server_has_torch_and_the_users_modules_and_no_random_state_to_hand_on(steps):
-    in_workers, (first, second) = served(*steps)
+def test_workers_find_torch_imported_and_the_programs_other_children_do_not(steps):
+    in_workers, in_pool = served(*steps)
     for seen in in_workers:
         assert seen["found"] == ["colorsys", "torch"] and seen["variables"] == []
         assert seen["server's threads"] == 1 and "memfd" not in str(seen["server's files"])
-    assert len({*first["draws"], *second["draws"]}) == 4
+    assert len({draw for seen in in_workers for draw in seen["draws at import"]}) == 4
+    assert in_pool == ["colorsys"]
 
 
 @LONG
 def test_seed_that_the_users_preloading_sets_is_kept(tmp_path):
     seeding = "import numpy, torch; torch.manual_seed(1); numpy.random.seed(1)"
     (tmp_path / "seeding.py").write_text(seeding)
-    _, (first, second) = served("seeding", folder=tmp_path)
-    assert first["draws"] == second["draws"]
+    (first, second), _ = served("seeding", folder=tmp_path)
+    assert first["draws at import"] == second["draws at import"]
+
+
+LOADS = """
+import torch
+if __name__ == "__main__":
+    import shmpool
+    shmpool.enable()
+    options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": "forkserver"}
+    print(*torch.utils.data.DataLoader(range(2), None, **options))
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "variable", "as_module"),
+    [
+        ("", "0", True),
+        ("import torch", "1", True),
+        pytest.param("", "1", False, marks=LONG),
+        pytest.param("", "1", True, marks=LONG),
+    ],
+)
+def test_library_that_must_come_before_torch_does_so_in_workers(
+    then, variable, as_module, tmp_path
+):
+    (tmp_path / "first.py").write_text(f"import sys\nassert 'torch' not in sys.modules\n{then}")
+    (tmp_path / "script.py").write_text(f"import first{LOADS}")
+    program = ["-m", "script"] if as_module else [tmp_path / "script.py"]
+    assert python(*program, env={"SHMPOOL": variable, "PYTHONPATH": str(tmp_path)}) == ("0 1\n", "")
+
+
+UNGUARDED = """
+import sys, torch
+class Squares:
+    __len__, __getitem__ = lambda _: 2, lambda _, index: index**2
+list(torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=sys.argv[1]))
+"""
+
+
+@NEW_INTERPRETERS
+@pytest.mark.parametrize(
+    ("is_script", "cure"),
+    [(True, 'under `if __name__ == "__main__":`'), (False, "import Squares, .* of a module")],
+    ids=["no main guard", "class from python -c"],
+)
+def test_trainers_exception_gives_the_cure(is_script, cure, method, tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    program = [tmp_path / "script.py"] if is_script else ["-c", UNGUARDED]
+    _, err = python(*program, method, env={"SHMPOOL": "1"}, status=1)
+    assert re.search(f"{cure}.*multiprocessing_context='fork'", err.splitlines()[-1]), err
+
+
+class Sleeping:
+    """Unpickling it takes that long, as a slow import would."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __reduce__(self):
+        return time.sleep, (self.seconds,)
+
+
+def nothing(_):
+    return 0
+
+
+@NEW_INTERPRETERS
+@pytest.mark.parametrize("rest", [bytes(MIB), np.zeros(MIB)], ids=["bytes", "array"])
+def test_timeout_does_not_count_the_reading_of_a_large_dataset(rest, method):
+    dataset = Holding(nothing, slow=Sleeping(2.5), rest=rest)
+    assert list(workers(dataset, 2, method, timeout=2)) == [0, 0]
+
+
+@pytest.mark.parametrize("size", [0, MIB])
+def test_timeout_counts_what_follows_the_last_of_a_dataset(size, monkeypatch):
+    monkeypatch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
+    dataset = Holding(nothing, first=[bytes(size), np.zeros(size)], stuck=Sleeping(100))
+    with pytest.raises(RuntimeError, match="timed out after"):
+        list(workers(dataset, 1, timeout=0.3))
+
+
+class Broken:
+    def __reduce__(self):
+        raise BrokenPipeError("the program's own")
+
+
+@pytest.mark.parametrize("method", START_METHODS[1:])
+def test_broken_pipe_while_a_childs_arguments_are_pickled_stays_that_error(method):
+    with pytest.raises(BrokenPipeError, match="the program's own"):
+        multiprocessing.get_context(method).Process(target=id, args=[Broken()]).start()
+    with pytest.raises(BrokenPipeError, match="the program's own"):
+        iter(workers(Holding(part=Broken()), 1, method))
+
+
+def fail_and_keep_the_exception():
+    def threads():
+        return psutil.Process().num_threads() - threading.active_count()
+
+    before = threads()
+    shmpool.enable(size="4MiB")
+    check_epoch(loader(Numbered(2, 4 * MIB), multiprocessing_context="fork"), 2)
+    with pytest.raises(BrokenPipeError) as kept:
+        iter(workers(Holding(part=Broken()), 1, "spawn"))
+    time.sleep(0.3)
+    assert threads() > before and kept
+
+
+def test_background_thread_runs_while_the_exception_of_a_failed_start_is_kept():
+    in_fork(fail_and_keep_the_exception)
+
+
+LOGS = """
+import sys, torch
+if __name__ != "__main__":
+    log = open(sys.argv[1], "w")
+def note(_):
+    log.write("buffered")
+if __name__ == "__main__":
+    options = {"num_workers": 1, "worker_init_fn": note, "multiprocessing_context": "spawn"}
+    list(torch.utils.data.DataLoader([0], **options))
+"""
+
+
+def test_file_that_the_script_opens_is_flushed_when_a_spawned_worker_ends(tmp_path):
+    (tmp_path / "script.py").write_text(LOGS)
+    python(tmp_path / "script.py", tmp_path / "log", env={"SHMPOOL": "1"})
+    assert (tmp_path / "log").read_text() == "buffered"
 
 
 def draw_in_two_forks():
@@ -146,32 +277,40 @@ def test_collector_stays_as_it_was_while_threads_fork_workers_and_other_children
     in_fork(job)
 
 
-@pytest.mark.parametrize("init", [None, ignore_sigterm])
-@pytest.mark.parametrize(
-    "method", ["fork", *(pytest.param(each, marks=LONG) for each in START_METHODS[1:])]
-)
-def test_leaving_a_loop_waits_once_for_all_busy_workers(method, init, monkeypatch):
-    options = {"multiprocessing_context": method, "worker_init_fn": init, "num_workers": 4}
-    dataset = Numbered(99, visit=sleep_after_the_first)
-    batches = iter(loader(dataset, 1, sampler=[0] * 4 + [1] * 8, **options))
-    assert [check(next(batches)) for _ in range(4)] == [[0]] * 4
-    processes, waits = list(batches._workers), []
-    kind, join = type(processes[0]), type(processes[0]).join
-    monkeypatch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 0.3)
-    monkeypatch.setattr(
-        kind, "join", lambda self, seconds: waits.append(seconds) or join(self, seconds)
-    )
-    time.sleep(0.1)
+class Locking:
+    """Item 1 takes longer than stock waits for one worker, but not as long as for two."""
+
+    def __init__(self, context):
+        self.lock, self.inside = context.Lock(), context.Event()
+
+    def __getitem__(self, index):
+        if index:
+            with self.lock:
+                self.inside.set()
+                time.sleep(1.4)
+        return index
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=LONG)])
+def test_leaving_a_loop_gives_a_busy_worker_as_long_as_stock_does(method, monkeypatch):
+    dataset = Locking(multiprocessing.get_context(method))
+    options = {"multiprocessing_context": method, "num_workers": 2}
+    batches = iter(loader(dataset, None, sampler=[0, 0, 1], **options))
+    assert [next(batches), next(batches)] == [0, 0] and dataset.inside.wait(60)
+    os.kill(batches._workers[1].pid, signal.SIGSTOP)  # so that stock waits for it too
+    monkeypatch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 1)
+    idle = batches._workers[1]
     del batches
-    if init is not None:  # some releases of torch wait again after SIGTERM
-        assert len([seconds for seconds in waits if seconds]) <= 2
-        for process in processes:
-            process.kill()
-    else:
-        assert waits[0] > 0 and waits[1:4] == [0, 0, 0]
-    for process in processes:
-        join(process, 30)
-        assert process.exitcode == (-signal.SIGKILL if init else -signal.SIGTERM)
+    idle.kill()
+    assert dataset.lock.acquire(block=False)
+
+
+def test_leaving_a_loop_does_not_end_a_worker_that_stock_would_have_waited_for(monkeypatch):
+    batches = iter(workers(Holding(nothing, slow=Sleeping(1.5), rest=bytes(MIB)), 1))
+    [worker] = batches._workers
+    monkeypatch.setattr(_utils, "MP_STATUS_CHECK_INTERVAL", 1)
+    del batches
+    assert worker.exitcode == 0
 
 
 def intact(dataset):

@@ -19,6 +19,12 @@ _STARTING = (
     "It has not finished starting. For that it imports the main script and unpickles the dataset."
     ' Keep the script\'s own work under `if __name__ == "__main__":`.'
 )
+_LEFT_BEHIND = (
+    "When it was forked, the trainer had other threads, which a fork leaves behind: {}. If it is"
+    " waiting for one of them, or for a lock that one held, pass"
+    " multiprocessing_context='forkserver' to the loader."
+)
+_MOST_THREADS = 12
 _STATES = {
     "T": "a signal or a debugger has stopped it",
     "t": "a signal or a debugger has stopped it",
@@ -106,7 +112,12 @@ class _Look:
             return f"It is using CPU ({share:.0%}): the work is slow, or in an endless loop."
         why = _STATES.get(state, "it is asleep, or waiting for I/O or a lock")
         call = proc.read(f"/proc/{self.pid}/wchan").decode(errors="replace").strip("0")
-        return f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
+        words = f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
+        threads = self._watch.threads_at_fork.get(self._debt.worker_id)
+        if threads and state not in _STATES:
+            names = threads[:_MOST_THREADS] + ["..."] * (len(threads) > _MOST_THREADS)
+            words += " " + _LEFT_BEHIND.format(", ".join(names))
+        return words
 
     def _status(self) -> tuple[str, float]:
         """The letter for its state, and the seconds of CPU that it has used."""

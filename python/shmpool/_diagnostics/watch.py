@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import weakref
 from multiprocessing.process import BaseProcess
 
@@ -50,6 +51,7 @@ class Watch:
         self.number = int.from_bytes(os.urandom(7), "little") + 1  # its workers show it
         self.workers: dict[int, BaseProcess] = {}
         self.tasks: list[Tasks] = []  # of each worker
+        self.threads_at_fork: dict[int, list[str]] = {}  # the trainer's others, for each worker
         self.stacks = Stacks() if diagnose else None
         self.oom_kills_at_start = oom_kills()
         runtime.part(_Watches)[self.number] = self
@@ -57,6 +59,11 @@ class Watch:
     def add(self, worker_id: int, process: BaseProcess) -> None:
         self.workers[worker_id] = process
         runtime.part(AllWorkers).add(process)
+        if not self.is_new_interpreter(worker_id):
+            others = (each for each in threading.enumerate() if each.ident != threading.get_ident())
+            # Multiprocessing starts a queue's feeder anew in a fork.
+            names = [each.name for each in others if each.name != "QueueFeederThread"]
+            self.threads_at_fork[worker_id] = names
 
     def member(self, worker_id: int) -> _core.Member | None:
         return self.pool.worker_of(self.number, worker_id)
@@ -66,6 +73,11 @@ class Watch:
         member = self.member(worker_id)
         popen = self.workers[worker_id]._popen  # type: ignore[attr-defined]
         return getattr(popen, "pid", 0) if member is None else member.pid
+
+    def has_begun(self, worker_id: int) -> bool:
+        """Whether a worker got as far as shmpool's code, which comes after the main script's."""
+        last_words = self.stacks and self.stacks.last_words(worker_id)
+        return self.member(worker_id) is not None or bool(last_words)
 
     def is_new_interpreter(self, worker_id: int) -> bool:
         method = self.workers[worker_id]._start_method  # type: ignore[attr-defined]

@@ -3,12 +3,13 @@
 Python writes a child's arguments into a pipe, which the child reads only after its imports.
 """
 
+import os
 import pickle
 from multiprocessing import context, reduction
 from typing import Any
 
 from .. import _core, _sealed
-from .._descriptor import ReadableFile
+from .._descriptor import Descriptor, ReadableFile
 from .._runtime import runtime
 from . import collector, snapshot
 
@@ -16,34 +17,40 @@ from . import collector, snapshot
 _COMMON = ("dataset", "collate_fn", "init_fn")
 # From torch 2.14 on, the dataset comes in a list, which the worker empties.
 _HOLDER = "dataset_holder"
+# A pipe takes 64 KiB, and the rest of a process's description needs some of that.
+_FITS_A_PIPE = 48 << 10
 
 
-class Common:
-    """What the workers of one iterator have in common, while they are being started."""
+class Readers:
+    """The workers whose dataset is so large that stock's ``iter(loader)`` would wait for them.
+
+    Each sets a byte of a file once it has read the dataset.
+    """
 
     def __init__(self) -> None:
-        self._kept: tuple[list[Any], snapshot.Snapshot] | None = None
+        self._file: Descriptor | None = None
+        self._expected: list[int] = []
 
-    def snapshot_for(self, child: Any, values: dict[str, Any]) -> snapshot.Snapshot | None:
-        if self._kept and list(map(id, self._kept[0])) == list(map(id, values.values())):
-            return self._kept[1]
-        passed, messages = len(child._fds), runtime.messages_sealed
-        taken = snapshot.take(values)
-        if taken is None:
-            del child._fds[passed:]
-        # A reducer that has asked for a descriptor or made a message has served this child alone.
-        elif (len(child._fds), runtime.messages_sealed) == (passed, messages):
-            self._kept = list(values.values()), taken
-        return taken
+    def expect(self, worker_id: int) -> Descriptor:
+        self._file = self._file or Descriptor(_core.sealable_memfd("shmpool-readers"))
+        self._expected.append(worker_id)
+        return self._file
+
+    def unfinished(self) -> list[int]:
+        if (file := self._file) is None:
+            return []
+        self._expected = [each for each in self._expected if os.pread(file.fd, 1, each) != b"1"]
+        return self._expected
 
 
 class Arguments(dict[str, Any]):
     """Those of a worker's loop, by name. They are unpickled as a plain dict."""
 
-    def __init__(self, arguments: dict[str, Any], common: Common) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], series: snapshot.Series, readers: Readers
+    ) -> None:
         super().__init__(arguments)
-        self._common = common
-        self._passed: list[object] = []  # their descriptors must stay open until the child exists
+        self._series, self._readers = series, readers
 
     def __reduce__(self) -> tuple[Any, ...]:
         child, own = context.get_spawning_popen(), dict(self)
@@ -51,12 +58,12 @@ class Arguments(dict[str, Any]):
             own["dataset"], own[_HOLDER] = own[_HOLDER][0], None
         taken = None
         if "dataset" in own and _pickles_as_stock(child):
-            taken = self._common.snapshot_for(child, {name: own.pop(name) for name in _COMMON})
+            taken = self._series.next({name: own.pop(name) for name in _COMMON})
         if taken is None:
             return dict, (dict(self),)
         file = _sealed.create("shmpool-arguments")
-        self._passed += file, taken
-        duplicates = [reduction.DupFd(each.fd) for each in (file, taken.pickled, taken.copies)]
+        self._passed = file, taken  # their descriptors must stay open until the child exists
+        duplicates = [reduction.DupFd(each.fd) for each in (file, taken.pickled)]
         writer = _sealed.Writer(file)
         try:
             with writer:
@@ -65,7 +72,10 @@ class Arguments(dict[str, Any]):
             raise runtime.no_room(
                 shortage, "write {} of a worker's arguments", writer.size
             ) from None
-        return _load, tuple(duplicates)
+        is_large = taken.size + writer.size > _FITS_A_PIPE
+        readers = self._readers.expect(self["worker_id"]) if is_large else None
+        vars(child)["shmpool_memmaps"] = taken.memmaps  # the child opens their descriptors later
+        return _load, (duplicates, taken.is_plain, readers)
 
 
 def _pickles_as_stock(child: object) -> bool:
@@ -78,11 +88,15 @@ def _pickles_as_stock(child: object) -> bool:
     )
 
 
-def _load(*duplicates: Any) -> dict[str, Any]:
-    file, pickled, copies = (ReadableFile(each.detach()) for each in duplicates)
+def _load(duplicates: list[Any], is_shared: bool, readers: Descriptor | None) -> dict[str, Any]:
+    def on_read() -> None:
+        if readers is not None:
+            os.pwrite(readers.fd, b"1", own["worker_id"])
+
+    file, pickled = (ReadableFile(each.detach()) for each in duplicates)
     with collector.paused_for_loading():
-        own, parts = pickle.load(_sealed.read(file))
-        arguments = {**own, **snapshot.load(snapshot.Snapshot(pickled, copies, parts))}
+        own, parts = pickle.load(_sealed.Reader(file).buffered())
+        arguments = {**own, **snapshot.load(pickled, parts, is_shared, on_read)}
     if _HOLDER in arguments:
         arguments[_HOLDER] = [arguments.pop("dataset")]
     return arguments

@@ -1,5 +1,9 @@
-"""Making sure that the fork server has imported torch, so that its workers need not."""
+"""A second fork server, for loaders alone, which has imported torch so that its workers need not.
 
+The program's own server is never changed, so the program's other children start as on stock.
+"""
+
+import contextlib
 import gc
 import importlib
 import json
@@ -7,6 +11,7 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from multiprocessing import forkserver
 from pathlib import Path
 from typing import Any
@@ -14,46 +19,69 @@ from typing import Any
 import torch
 
 from .._runtime import runtime
-from . import generators
+from . import generators, import_order, start_errors
 
 _PRELOAD = "_shmpool_boot.preload"
 _VARIABLE = "_SHMPOOL_PRELOAD"  # which that module reads
 # What a worker would import as it starts. The server imports those that the trainer has.
 _MODULES = re.compile(
-    r"shmpool\._patches\.\w+|multiprocessing\.(popen_\w+|synchronize)"
-    r"|torch\.multiprocessing\.pool|torchdata\.stateful_dataloader|torchvision"
+    r"shmpool\._patches\.\w+|multiprocessing\.(popen_\w+|synchronize)|torch\.multiprocessing\.pool"
 )
 
 
-class _Suitable(set[int]):
-    """The pids of the servers that need nothing more."""
-
+class _Servers:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self._own: Any = forkserver.ForkServer()
+        self._lock = threading.RLock()
 
+    def for_workers(self) -> Any:
+        """It does not wait, so a new server does its imports while the dataset is being pickled."""
+        programs: Any = forkserver._forkserver
+        with self._lock:
+            if not _is_running(self._own):
+                libraries = import_order.safe_to_preload()
+                if not libraries or (_is_running(programs) and _may_have_torch(programs)):
+                    return programs
+                self._start(programs._preload_modules, libraries)
+            return self._own
 
-def ensure_running() -> None:
-    """It returns at once, so the server does its imports while the trainer pickles the dataset."""
-    server: Any = forkserver._forkserver
-    suitable = runtime.part(_Suitable)
-    with suitable.lock:
-        pid = server._forkserver_pid
-        if pid is not None and _is_running(pid):
-            if pid in suitable or _may_have_torch(pid):
-                suitable.add(pid)
-                return
-            # It cannot be told to import more. It goes on serving the children that it has.
-            server._forkserver_pid = None
-        modules = list(filter(_MODULES.fullmatch, list(sys.modules)))
+    def _start(self, programs_modules: list[str], libraries: list[str]) -> None:
+        modules = [*libraries, *filter(_MODULES.fullmatch, list(sys.modules))]
         os.environ[_VARIABLE] = json.dumps([list(map(str, sys.path)), modules])
-        users = server._preload_modules
-        server._preload_modules = [*users, _PRELOAD]
         try:
-            server.ensure_running()
+            self._own.set_forkserver_preload([*programs_modules, _PRELOAD])
+            self._own.ensure_running()
         finally:
-            server._preload_modules = users
             del os.environ[_VARIABLE]
-        suitable.add(server._forkserver_pid)
+
+
+class _Request(threading.local):
+    """The server that this thread is about to ask for a worker."""
+
+    server: Any = None
+
+
+@contextlib.contextmanager
+def starting_a_worker() -> Iterator[None]:
+    request = runtime.part(_Request)
+    request.server = runtime.part(_Servers).for_workers()
+    try:
+        yield
+    except (ConnectionResetError, ConnectionRefusedError, EOFError) as error:
+        if request.server is not None:  # it has not been asked, so this is the pickling's error
+            raise
+        raise RuntimeError(start_errors.SERVER_ENDED) from error
+    finally:
+        request.server = None
+
+
+def patch_connect(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def connect_to_new_process(fds: list[int]) -> Any:
+        request = runtime.part(_Request)
+        server, request.server = request.server, None
+        return stock(fds) if server is None else server.connect_to_new_process(fds)
+
+    return connect_to_new_process
 
 
 def prepare(modules: list[str], had_torch: bool) -> None:
@@ -67,15 +95,17 @@ def prepare(modules: list[str], had_torch: bool) -> None:
     gc.freeze()
 
 
-def _is_running(pid: int) -> bool:
+def _is_running(server: Any) -> bool:
+    if (pid := server._forkserver_pid) is None:
+        return False
     try:
         return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
-    except ChildProcessError:  # it is a parent's, and Python will say so
+    except ChildProcessError:  # the process that this one was forked from has started it
         return False
 
 
-def _may_have_torch(pid: int) -> bool:
+def _may_have_torch(server: Any) -> bool:
     try:
-        return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
+        return b"libtorch_python" in Path(f"/proc/{server._forkserver_pid}/maps").read_bytes()
     except (FileNotFoundError, PermissionError, ProcessLookupError):
         return True

@@ -18,8 +18,8 @@ from torch.utils.data import _utils
 from .. import _core, _descriptor, _errors
 from .._diagnostics.epochs import Epochs, UnusedPoolNotice
 from .._runtime import runtime
-from . import collector, ending, fork_server, generators, worker
-from .arguments import Arguments, Common
+from . import collector, ending, fork_server, generators, snapshot, worker
+from .arguments import Arguments
 from .inbox import Inbox
 from .link import Iterators, Link
 
@@ -33,7 +33,7 @@ class _Parameters(dict[Callable[..., Any], list[str]]):
         return self.setdefault(loop, names)
 
 
-class _Starting(weakref.WeakKeyDictionary[Link, Common]):
+class _Starting(weakref.WeakKeyDictionary[Link, snapshot.Series]):
     """The loaders that have more workers to start."""
 
 
@@ -96,10 +96,13 @@ def closing_link(stock: Callable[..., Any]) -> Callable[..., Any]:
             return
         try:
             link.end_epoch()
-            with ending.waiting_once(self):
-                stock(self)
+            if not _utils.python_exit_status:
+                link.wait_for_starts()
         finally:
-            link.close()
+            try:
+                stock(self)
+            finally:
+                link.close()
 
     return _shutdown_workers
 
@@ -123,22 +126,39 @@ def starting(process: Any) -> Iterator[None]:
     if (taken := take_over(process)) is None:
         yield
         return
-    link, worker_id = taken
-    is_fork = _start_method(process) == "fork"
+    link, loop, arguments = taken
+    worker_id, method = arguments["worker_id"], _start_method(process)
     process._config["shmpool_worker"] = worker.EarlyStart(link.route, worker_id)
     try:
-        with collector.forking_a_worker() if is_fork else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if method == "fork":
+                generators.import_numpy_random()
+                stack.enter_context(collector.forking_a_worker())
+            elif runtime.patched_groups.get("launch"):
+                if method == "forkserver":
+                    stack.enter_context(fork_server.starting_a_worker())
+                arguments = Arguments(arguments, _series(link, arguments), link.readers)
+            process._target, process._kwargs = worker.run, {}
+            process._args = link.route, loop, arguments
             yield
     except BaseException:  # its traceback keeps the process, which must not keep the dataset's copy
         runtime.part(_Starting).pop(link, None)
-        process._args = ()
+        process._args, arguments = (), {}
         raise
     finally:
         del process._config["shmpool_worker"]
 
 
-def take_over(process: Any) -> tuple[Link, int] | None:
-    """If the process is a loader's worker, make it use the pool. Returns its link and its id."""
+def _series(link: Link, arguments: dict[str, Any]) -> snapshot.Series:
+    workers = arguments.get("num_workers", 0)
+    series = runtime.part(_Starting).pop(link, None) or snapshot.Series(workers)
+    if arguments["worker_id"] + 1 < workers:
+        runtime.part(_Starting)[link] = series
+    return series
+
+
+def take_over(process: Any) -> tuple[Link, Callable[..., None], dict[str, Any]] | None:
+    """If the process is a loader's worker, add it to its link. Returns that, and its call."""
     loop: Any = getattr(process, "_target", None)
     if getattr(loop, "__name__", None) != "_worker_loop":
         return None
@@ -155,22 +175,11 @@ def take_over(process: Any) -> tuple[Link, int] | None:
             )
     if link is None:
         return None
-    worker_id = arguments["worker_id"]
-    link.watch.add(worker_id, process)
+    link.watch.add(arguments["worker_id"], process)
     runtime.part(ending.ExitGuard)
     _descriptor.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     arguments.update(data_queue=None, done_event=None)
-    if (method := _start_method(process)) == "fork":
-        generators.import_numpy_random()
-    elif runtime.patched_groups.get("launch"):
-        common = runtime.part(_Starting).pop(link, None) or Common()
-        if worker_id + 1 < arguments.get("num_workers", 0):
-            runtime.part(_Starting)[link] = common
-        arguments = Arguments(arguments, common)
-        if method == "forkserver":
-            fork_server.ensure_running()
-    process._target, process._args, process._kwargs = worker.run, (link.route, loop, arguments), {}
-    return link, worker_id
+    return link, loop, arguments
 
 
 def _start_method(process: Any) -> str | None:

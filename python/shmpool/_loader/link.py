@@ -19,7 +19,8 @@ from .._diagnostics.samples import Tasks
 from .._diagnostics.stalls import Debt
 from .._diagnostics.watch import Watch
 from .._runtime import runtime
-from . import records
+from . import records, start_errors
+from .arguments import Readers
 from .inbox import TICK, Inbox
 from .room import Room
 from .route import DoneEvent, Route
@@ -39,8 +40,6 @@ class Link:
     """Nothing in it refers to the iterator strongly, whose deletion is what ends the workers."""
 
     def __init__(self, iterator: Any, pool: _core.Pool, settings: Settings, with_state: bool):
-        # Or the housekeeping thread would start again after each worker's fork, only to end again.
-        self._pause: _core.Pause | None = _core.Pause()
         self._epochs = Epochs.of(iterator) or Epochs.attach(iterator, None)
         self._iterator = weakref.ref(iterator)
         self.watch = Watch(pool, settings.diagnose, self._epochs)
@@ -65,6 +64,7 @@ class Link:
         self._pressure = Pressure(self.watch) if settings.diagnose else None
         self._pid = os.getpid()
         self._results = 0
+        self.readers = Readers()
         self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
         if settings.log:
             self._epochs.log()
@@ -81,16 +81,21 @@ class Link:
             self.inbox.resume(self.watch.workers)
             self._epochs.begin()
         else:
-            self._pause = None
             self._remember_tasks(self._iterator())
 
     def end_epoch(self) -> None:
         if self._pid == os.getpid():
             self._epochs.end()
 
+    def wait_for_starts(self) -> None:
+        """Before torch gives the workers their last seconds, of which a start must take none."""
+        began = time.monotonic()
+        while self._pid == os.getpid() and (starting := self._still_starting()):
+            time.sleep(0.005)
+            self._warn_if_stalled(began, time.monotonic(), [Debt(each, None) for each in starting])
+
     def close(self) -> None:
         """Drop the unread batches now: later loaders' workers may have inherited the channel."""
-        self._pause = None
         if self._channel is not None and self._pid == os.getpid():
             self._channel = None
             for pool in filter(None, (self.route.pool, runtime.sharing_pool)):
@@ -126,19 +131,29 @@ class Link:
                     "Pin memory thread exited unexpectedly\nshmpool: the pin-memory thread died of"
                     f" {cause!r}; its traceback is above."
                 ) from cause
+            if iterator._timeout > 0 and self._still_starting():
+                deadline = now + timeout
             if now >= deadline and not dead and iterator._timeout > 0:
                 words = f"DataLoader timed out after {iterator._timeout} seconds"
                 raise _error(words, stalls.explain, self.watch, debts)
             if not dead:
-                self._warn_if_stalled(now, debts)
+                self._warn_if_stalled(self._epochs.requested_at, now, debts)
                 if now >= deadline:
                     return False, None
 
     def death(
         self, worker_id: int, pid: int | None, code: int | None, owed: int | None = None
     ) -> RuntimeError:
-        words = deaths.torchs_words(pid, code)
-        return _error(words, deaths.explain, self.watch, worker_id, code, owed)
+        return _error(deaths.torchs_words(pid, code), self._explain_death, worker_id, code, owed)
+
+    def _explain_death(self, worker_id: int, code: int | None, owed: int | None) -> str:
+        words = deaths.explain(self.watch, worker_id, code, owed)
+        if code == 1 and self.watch.is_new_interpreter(worker_id):
+            words += start_errors.cure(words, self.watch.has_begun(worker_id))
+        return words
+
+    def _still_starting(self) -> list[int]:
+        return [each for each in self.readers.unfinished() if self.watch.workers[each].is_alive()]
 
     def _remember_tasks(self, iterator: Any) -> None:
         queues, epochs = iterator._index_queues, self._epochs
@@ -148,8 +163,7 @@ class Link:
         self.watch.tasks = [Tasks(each, most, *kinds, epochs.note_start) for each in queues]
         queues[:] = self.watch.tasks
 
-    def _warn_if_stalled(self, now: float, debts: list[Debt]) -> None:
-        since = self._epochs.requested_at
+    def _warn_if_stalled(self, since: float, now: float, debts: list[Debt]) -> None:
         due = self._warned[1] if self._warned[0] == since else stalls.FIRST_WARNING
         if now - since >= due and self.route.settings.diagnose:
             self._warned = since, 3 * (now - since)

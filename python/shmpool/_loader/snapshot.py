@@ -1,18 +1,17 @@
-"""A dataset that is pickled once, for all the workers that are not forks of their trainer.
+"""A dataset's pickle, for the workers that are not forks of their trainer.
 
-A snapshot is two sealed files: the pickle, which goes once every worker has read it, and the copies
-of its large arrays, which the workers map. The parts that are good for one child only, such as
-descriptors, are lifted out of the pickle and sent to each worker by itself.
+A plain dataset, whose pickling runs none of the program's code, is pickled once for all workers.
+Any other is pickled for each, as on stock. Either way its large arrays are kept out of the pickle,
+in copies that the workers map. So are its storages and files, which each worker is sent by itself.
 """
 
-import contextlib
-import marshal
-import os
+import functools
 import pickle
-import socket
+import resource
 import sys
-from collections.abc import Iterator
-from multiprocessing import connection, heap, reduction
+import types
+from collections.abc import Callable
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,173 +22,203 @@ from .. import _core, _sealed
 from .._descriptor import Descriptor, ReadableFile
 from .._errors import OutOfSharedMemoryError
 from .._runtime import runtime
+from .._transport.plain import is_plain_class
 from . import arrays, unpicklable
+from .copies import Output, Place, Places
+from .memmaps import Memmaps
 
-_ALIGNMENT = 64
-_HAVE_DESCRIPTORS = (connection.Connection, socket.socket, heap.Arena)
 _PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
+# Multiprocessing's reducers for these only take them apart.
+_CALLABLES = (functools.partial, types.MethodType)
 
 
 class Snapshot(NamedTuple):
     pickled: ReadableFile
-    copies: ReadableFile
-    parts: dict[int, Any]
+    parts: dict[int, Any]  # what the pickle refers to by number
+    memmaps: list[object]  # they keep open the files that workers are to map
+    size: int  # about that of stock's pickle
+    is_plain: bool
 
 
-def take(values: dict[str, Any]) -> Snapshot | None:
-    """Pickle a worker's arguments while it is being started. None if no file may be that large."""
-    pickled, copies = _sealed.create("shmpool-pickle"), _sealed.create("shmpool-dataset")
-    output = _Output(_sealed.Writer(pickled), _sealed.Writer(copies))
-    pickler = _Pickler(output)
-    try:
-        with output:
-            pickler.dump(values)
-    except _core.Shortage as shortage:
-        if shortage.limit == "file_size":
+class Series:
+    """The snapshots for the workers of one iterator."""
+
+    def __init__(self, workers: int) -> None:
+        headroom = runtime.headroom()
+        available = min(each.available for each in (headroom.host(), headroom.cgroup()) if each)
+        # On stock, each worker has a copy of the dataset, and the trainer has its pickle.
+        self._most_for_stock = available // (workers + 1)
+        self._values: list[Any] = []
+        self._last: Snapshot | None = None
+
+    def next(self, values: dict[str, Any]) -> Snapshot | None:
+        """Call this while the worker is being started. None leaves the pickling to stock."""
+        is_same = list(map(id, self._values)) == list(map(id, values.values()))
+        if not (is_same and self._last and self._last.is_plain):
+            self._last, self._values = self._take(values), list(values.values())
+        return self._last
+
+    def _take(self, values: dict[str, Any]) -> Snapshot | None:
+        output = Output(self._last.parts.values() if self._last else ())
+        pickler = _Pickler(output)
+        try:
+            with output:
+                pickler.dump(values)
+                placed = pickler.memmaps.place(output, self._most_for_stock)
+        except _MayNotFit:
             return None
-        name = type(values["dataset"]).__name__
-        action = f"copy the dataset, a {name} of {{}}, for its workers"
-        error = runtime.no_room(shortage, action, output.size)
-        error.args = (
-            f"{error} Or keep its arrays in files, opened with numpy.load(path, mmap_mode='r'), or"
-            " pass multiprocessing_context='fork': neither needs a copy.",
-        )
-        raise error from None
-    except OutOfSharedMemoryError:  # for a tensor, which can be pickled
-        raise
-    except _PICKLING_ERRORS as error:
-        unpicklable.explain(error, pickler.latest, values)
-        raise
-    # Files come last, since they alone need none of the few descriptors that a fork server passes.
-    parts = sorted(enumerate(pickler.parts), key=lambda part: isinstance(part[1], ReadableFile))
-    return Snapshot(pickled, copies, dict(parts))
+        except _core.Shortage as shortage:
+            if shortage.limit == "file_size":
+                return None
+            raise _no_room(shortage, values["dataset"], output.size) from None
+        except OutOfSharedMemoryError:  # for a tensor, which can be pickled
+            raise
+        except _PICKLING_ERRORS as error:
+            unpicklable.explain(error, pickler.latest, values)
+            raise
+        parts = (dict(enumerate(pickler.parts)) | placed).items()
+        # Files come last, since only they can do without the few descriptors a fork server passes.
+        ordered = dict(sorted(parts, key=lambda part: isinstance(part[1], ReadableFile)))
+        memmaps = pickler.memmaps
+        size = output.size + memmaps.bytes_by_file
+        return Snapshot(output.pickled, ordered, memmaps.by_file, size, pickler.is_plain)
 
 
-def load(snapshot: Snapshot) -> Any:
-    return _Unpickler(snapshot).load()
+def load(
+    pickled: ReadableFile, parts: dict[int, Any], is_shared: bool, on_read: Callable[[], None]
+) -> Any:
+    return _Unpickler(pickled, parts, is_shared, on_read).load()
 
 
-class _Output(contextlib.ExitStack):
-    """After a shortage it only counts, so that the error can give the size of the whole."""
-
-    def __init__(self, pickled: _sealed.Writer, copies: _sealed.Writer) -> None:
-        super().__init__()
-        self.size = 0
-        self._pickled, self._copies = self.enter_context(pickled), self.enter_context(copies)
-        self._shortage: _core.Shortage | None = None
-        self.callback(self._raise_shortage)
-
-    def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
-        if self._shortage is None:
-            try:
-                self._pickled.write(data)
-            except _core.Shortage as shortage:
-                self._shortage = shortage
-
-    def store(self, size: int, chunks: Iterator[arrays.Array]) -> object:
-        self.size += size
-        if self._shortage is None:
-            try:
-                if size > 1 << 24:  # at once, before most of it has been written in small chunks
-                    runtime.headroom().require(size, size)
-                self._copies.align(_ALIGNMENT)
-                for chunk in chunks:
-                    self._copies.write(chunk)
-            except _core.Shortage as shortage:
-                self._shortage = shortage
-        return _Copy(self._copies.size - size, self._copies.size)
-
-    def _raise_shortage(self) -> None:
-        if self._shortage is not None:
-            raise self._shortage
+def _no_room(shortage: _core.Shortage, dataset: object, size: int) -> Exception:
+    action = f"copy the dataset, a {type(dataset).__name__} of {{}}, for its workers"
+    error = runtime.no_room(shortage, action, size)
+    error.args = (
+        f"{error} Or keep its arrays in files, opened with numpy.load(path, mmap_mode='r'), or"
+        " pass multiprocessing_context='fork': neither needs a copy.",
+    )
+    return error
 
 
-class _Copy(NamedTuple):
-    start: int
-    stop: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Copy, tuple(self)
+class _MayNotFit(Exception):
+    """Under ulimit -f a snapshot may have to be given up, so it must not run the program's code."""
 
 
 class _Part(NamedTuple):
     number: int
 
-
-class _Marshalled:
-    """A long list of plain values, such as paths and labels.
-
-    Most of pickle's time would go into noting each item, in case it meets that item again.
-    """
-
-    def __init__(self, items: list[Any]) -> None:
-        self._items = items
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return marshal.loads, (marshal.dumps(self._items),)
-
-
-class _LongLists:
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[list[Any], _Marshalled | None]] = {}
-
-    def __call__(self, items: list[Any]) -> _Marshalled | None:
-        if id(items) not in self._seen:
-            self._seen[id(items)] = (
-                items,
-                _Marshalled(items) if _core.is_plain_list(items) else None,
-            )
-        return self._seen[id(items)][1]
+        return _Part, tuple(self)
 
 
 class _Pickler(reduction.ForkingPickler):
-    def __init__(self, output: _Output) -> None:
+    def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self.persistent_id = _core.for_long_lists(_LongLists())  # type: ignore[method-assign]
         self.parts: list[Any] = []
+        self.memmaps = Memmaps()
+        self.is_plain = True
         self.latest: object = None  # if pickling fails, this is what it failed at
-        self._arrays = arrays.Reducer(output.store)
-        self._arrow_buffer = getattr(sys.modules.get("pyarrow"), "Buffer", ())
+        self._output = output
+        # They are unbound, since a cycle would keep the snapshot until the next collection.
+        self._reducers: dict[type, Callable[..., Any] | None] = {_Part: None}
 
     def reducer_override(self, value: Any) -> Any:
         self.latest, kind = value, type(value)
-        if kind in self.dispatch_table:
-            return self._lift(value) if _is_for_one_child(value) else NotImplemented
-        if issubclass(kind, np.ndarray):
-            return self._arrays.reduce_array(value)
-        if issubclass(kind, self._arrow_buffer):
-            return self._arrays.reduce_arrow_buffer(value)
-        return self._lift(value) if issubclass(kind, Descriptor) else NotImplemented
+        if kind not in self._reducers:
+            self._reducers[kind] = self._choose_reducer(kind)
+        reducer = self._reducers[kind]
+        return NotImplemented if reducer is None else reducer(self, value)
 
-    def _lift(self, value: Any) -> tuple[Any, ...]:
+    def _choose_reducer(self, kind: type) -> Callable[..., Any] | None:
+        registered = self.dispatch_table.get(kind)
+        if registered is reductions.reduce_storage:
+            return _Pickler._reduce_storage
+        if registered is reductions.reduce_tensor:
+            return _Pickler._reduce_tensor
+        if registered is None and issubclass(kind, np.ndarray) and arrays.pickles_as_array(kind):
+            return _Pickler._reduce_array
+        if registered is None and issubclass(kind, Descriptor):
+            return _Pickler._lift
+        is_callable = kind in _CALLABLES and registered.__module__ == reduction.__name__
+        if not (is_callable or is_plain_class(kind)):
+            if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+                raise _MayNotFit
+            self.is_plain = False
+        arrow_buffer = getattr(sys.modules.get("pyarrow"), "Buffer", ())
+        is_buffer = registered is None and issubclass(kind, arrow_buffer)
+        return _Pickler._reduce_arrow_buffer if is_buffer else None
+
+    def _reduce_array(self, array: arrays.Array) -> Any:
+        if (layout := arrays.layout_of(array)) is None:
+            return NotImplemented
+        is_left = self.memmaps.put_off(len(self.parts), layout)
+        data = self._add(None if is_left else self._output.store(layout))
+        return arrays.rebuild, (
+            type(array),
+            layout.array.shape,
+            layout.dtype,
+            layout.writable,
+            data,
+        )
+
+    def _reduce_arrow_buffer(self, buffer: Any) -> Any:
+        is_cpu = getattr(buffer, "is_cpu", True)
+        if not is_cpu or (layout := arrays.layout_of(np.frombuffer(buffer, np.uint8))) is None:
+            return NotImplemented
+        data = self._add(self._output.store(layout))
+        return arrays.rebuild_buffer, (buffer.__reduce_ex__(5)[0], buffer.is_mutable, data)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """A CPU tensor comes down to its storage."""
+        return NotImplemented if tensor.is_cpu else self._lift(tensor)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         # Its bytes are read now, as on stock, since the next reducer may write to them.
-        if self.dispatch_table.get(type(value)) is reductions.reduce_storage and (
-            value.device.type == "cpu" and value.nbytes() and not value.is_shared()
-        ):
-            value.share_memory_()
-        self.parts.append(value)
-        return _Part, (len(self.parts) - 1,)
+        if storage.device.type == "cpu" and storage.nbytes() and not storage.is_shared():
+            storage.share_memory_()
+        return self._lift(storage)
 
+    def _lift(self, value: Any) -> Any:
+        return self._add(value).__reduce__()
 
-def _is_for_one_child(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return not value.is_cpu  # a CPU tensor comes down to its storage
-    return type(value) is torch.UntypedStorage or isinstance(value, _HAVE_DESCRIPTORS)
+    def _add(self, part: Any) -> _Part:
+        self.parts.append(part)
+        return _Part(len(self.parts) - 1)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(_sealed.read(snapshot.pickled))
-        size = os.fstat(snapshot.copies.fd).st_size
-        copies = arrays.map_bytes(snapshot.copies, 0, size) if size else np.empty(0)
-        self._own = {
-            _Copy.__name__: lambda start, stop: copies[start:stop],
-            _Part.__name__: snapshot.parts.__getitem__,
-        }
-
-    def persistent_load(self, items: Any) -> Any:
-        return items
+    def __init__(
+        self,
+        pickled: ReadableFile,
+        parts: dict[int, Any],
+        is_shared: bool,
+        on_read: Callable[[], None],
+    ) -> None:
+        progress = _Progress(parts, on_read)
+        # A pickle that is this worker's alone is freed as it is read, or all would be held at once.
+        reader = _sealed.Reader(pickled, frees=not is_shared, on_end=progress.note_end)
+        super().__init__(reader.buffered())
+        self._take_part = progress.take_part
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._own[name] if module == __name__ else super().find_class(module, name)
+        return self._take_part if module == __name__ else super().find_class(module, name)
+
+
+class _Progress:
+    """Calls `on_read` once the pickle has been read to its end, and every part has been taken."""
+
+    def __init__(self, parts: dict[int, Any], on_read: Callable[[], None]) -> None:
+        self._parts, self._on_read = parts, on_read
+        self._places = Places()
+        self._has_ended = False
+
+    def take_part(self, number: int) -> Any:
+        part = self._parts.pop(number)
+        if self._has_ended:
+            self.note_end()
+        return self._places.map(part) if type(part) is Place else part
+
+    def note_end(self) -> None:
+        self._has_ended = True
+        if not self._parts:
+            self._on_read()

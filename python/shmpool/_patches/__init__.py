@@ -38,7 +38,7 @@ GROUPS = {
     "start": Group("processes", "loaders and spawned children do not use the pool"),
     "loader": Group("loader", "loaders send their batches over a queue", ("tensors", "start")),
     "launch": Group(
-        "",
+        "loader:LAUNCH",
         "workers start as on stock",
         ("loader",),
         (

@@ -1,7 +1,7 @@
 """The patches that make loaders use the pool."""
 
 from .. import _compat
-from .._loader import iterators, worker
+from .._loader import fork_server, iterators, worker
 from .patch import Patch, within
 
 _LOADER = "torch.utils.data:DataLoader"
@@ -52,5 +52,13 @@ PATCHES = (
         "torch.utils.data._utils.pin_memory:_pin_memory_loop",
         iterators.noting_pin_error,
         "Keeps the exception that ends the pin-memory thread.",
+    ),
+)
+
+LAUNCH = (
+    Patch(
+        "multiprocessing.forkserver:connect_to_new_process",
+        fork_server.patch_connect,
+        "Asks the loaders' own fork server for a worker, and the program's for any other child.",
     ),
 )

@@ -31,9 +31,9 @@ HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # Seconds after which a case counts as hung.
 # The module in suites/ that holds each suite.
 SUITES = {
-    **{name: name for name in ("queues", "pipelines", "jobs", "starts", "growth")},
+    **{name: name for name in ("queues", "pipelines", "jobs", "starts", "growth", "diagnostics")},
     **dict.fromkeys(("transport", "restarts", "scaling", "rss"), "transport"),
-    **{name: name for name in ("diagnostics", "holds", "records", "gpu")},
+    "gpu": "gpu",
 }
 
 
@@ -89,7 +89,7 @@ class Run:
         with contextlib.closing(Interpreters(name)) as interpreters:
             for workload in workloads:
                 if missing := [each for each in workload.needs if not installed(each)]:
-                    print(f"Leaving out {workload.name}, which needs {', '.join(missing)}.")
+                    print(f"Leaving out {workload.name}, which needs {missing[0]}.", flush=True)
                     continue
                 sources = self.sources(workload)
                 for number in range(suite.rounds):

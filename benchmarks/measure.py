@@ -15,21 +15,11 @@ import numpy as np
 import psutil
 import torch
 
-from suite import SHMPOOL, Figures
+from suite import Figures
 
 T = TypeVar("T")
 FORK = multiprocessing.get_context("fork")
 MIB = 1 << 20
-
-
-def share_by(source: str) -> None:
-    """Choose how this process shares tensors. Every other source leaves stock's default."""
-    if source == SHMPOOL:
-        import shmpool
-
-        shmpool.enable()
-    elif source == "file_system":
-        torch.multiprocessing.set_sharing_strategy(source)
 
 
 def isolated(function: Callable[[], T]) -> T:
@@ -59,19 +49,13 @@ def cpu_seconds() -> float:
 
 def consume(stream: Iterator[Any], seconds: float, step: int) -> Figures:
     """Read whole groups of `step` items until `seconds` have passed, and return what that took."""
-    waits: list[float] = []
-    began, cpu = time.perf_counter(), time.process_time()
-    while not waits or time.perf_counter() - began < seconds:
+    count, began, cpu = 0, time.perf_counter(), time.process_time()
+    while not count or time.perf_counter() - began < seconds:
         for _ in range(step):
-            asked = time.perf_counter()
-            item = next(stream)
-            waits.append(time.perf_counter() - asked)
-            read_every_page(item)
-    return {
-        "per_s": len(waits) / (time.perf_counter() - began),
-        "cpu_ms": 1000 * (time.process_time() - cpu) / len(waits),
-        "p99_wait_ms": 1000 * float(np.percentile(waits, 99)),
-    }
+            read_every_page(next(stream))
+        count += step
+    took = time.perf_counter() - began
+    return {"per_s": count / took, "cpu_ms": 1000 * (time.process_time() - cpu) / count}
 
 
 def read_every_page(batch: Any) -> None:

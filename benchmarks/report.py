@@ -1,6 +1,7 @@
 """Draws the Markdown tables and the charts from saved results."""
 
 import dataclasses
+import itertools
 import json
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -38,11 +39,20 @@ class Row:
 
     def paired(self, figure: str, above: str, below: str) -> list[float]:
         """Each round is set against its neighbour, for gains that are small beside the drift."""
-        values = (self.values(source, figure, beside=above) for source in (above, below))
-        return [first / second for first, second in zip(*values, strict=False)]
+        beside = below if above == STOCK else above
+        firsts, seconds = (self.values(source, figure, beside) for source in (above, below))
+        # A source that ran only once is set against every round of the other.
+        return [first / second for first, second in zip(itertools.cycle(firsts), seconds)]
 
     def growth(self, source: str) -> float:
-        return self.median(source, PEAK) - self.median(source, "base_mib")
+        """Building a dataset may take more memory than reading it, so only the reading counts."""
+        run = self.together[source][source][0]
+        return float(max(size for _, size in over_time(run)) - run["base_mib"])
+
+
+def over_time(run: Figures) -> list[tuple[float, float]]:
+    points = [(at, size) for at, size in run["timeline"] if 0 < at < run["seconds"]]
+    return [(0, run["base_mib"]), *points]
 
 
 Results = dict[str, dict[str, Row]]  # By suite and workload.
@@ -62,6 +72,10 @@ def read(paths: Iterable[Path]) -> Results:
             row = rows.setdefault(run["workload"], Row(run["title"], run["place"]))
             row.together[run["source"]], row.machine = group, saved["machine"]
             row.other_builds.update(group.keys() & saved["beside"])
+    for name, row in results.get("restarts", {}).items():
+        runs, transport = row.together.get(SHMPOOL, {}), results.get("transport", {})
+        if STOCK in runs and name in transport:  # The table of transport has a column for these.
+            transport[name].together["restarted"] = runs | {"restarted": runs[SHMPOOL]}
     return {
         suite: dict(sorted(rows.items(), key=lambda item: item[1].place))
         for suite, rows in results.items()
@@ -95,12 +109,20 @@ def speeds(unit: str, *others: str) -> list[Column]:
     return [stock, *map(times_stock, (SHMPOOL, *others))]
 
 
-def for_each(sources: Sequence[str], cell: Callable[[Row, str], str]) -> list[Column]:
-    return [(each, lambda row, source=each: cell(row, source)) for each in sources]
+def by_source(figure: str, sources: Sequence[str]) -> list[Column]:
+    return [medians(source, figure, source) for source in sources]
 
 
-def in_copies(row: Row, source: str) -> str:
-    return f"{row.growth(source):.0f} ({row.growth(source) / row.median(STOCK, 'dataset_mib'):.2f})"
+def gain(head: str, figure: str) -> Column:
+    return head, lambda row: spread(row.paired(figure, STOCK, SHMPOOL))
+
+
+def growth(source: str) -> Column:
+    def cell(row: Row) -> str:
+        copies = row.growth(source) / row.median(STOCK, "dataset_mib")
+        return f"{row.growth(source):.0f} ({copies:.2f})"
+
+    return source, cell
 
 
 def cost_of_diagnostics(row: Row) -> str:
@@ -108,136 +130,60 @@ def cost_of_diagnostics(row: Row) -> str:
     return f"{cost:.1f}% \N{PLUS-MINUS SIGN} {error:.1f}%"
 
 
-def gain_at_start(row: Row) -> str:
-    return short(row.median(STOCK, "seconds") / row.median(SHMPOOL, "seconds"))
-
-
-COSTS = [
-    medians("Trainer CPU, ms a batch: stock, shmpool", "cpu_ms", *PAIR),
-    medians("99th-percentile wait, ms: stock, shmpool", "p99_wait_ms", *PAIR),
-]
 FOOTPRINTS = medians("Peak footprint, MiB: stock, shmpool", PEAK, *PAIR)
 REMEDIES = (*PAIR, "gc.freeze", "SharedList")
-# Each suite's tables. A column for which no row has figures is left out.
-TABLES: dict[str, list[tuple[str, list[Column]]]] = {
-    "pipelines": [
-        ("Workload", speeds("batches", "THP", "jemalloc", "tcmalloc")),
-        (
-            "Workload",
-            [
-                medians("Stock's footprint, MiB", PEAK, STOCK),
-                medians("shmpool's", PEAK, SHMPOOL),
-                medians("tcmalloc's", PEAK, "tcmalloc"),
-                medians("Stock's trainer CPU, ms a batch", "cpu_ms", STOCK),
-                medians("shmpool's", "cpu_ms", SHMPOOL),
-            ],
-        ),
-        (
-            "Median footprint, MiB",
-            for_each((*PAIR, "tcmalloc"), lambda row, each: short(row.median(each, "median_mib"))),
-        ),
+# The columns of each table, by its suite and its first heading. Empty ones are not drawn.
+TABLES: dict[tuple[str, str], list[Column]] = {
+    ("pipelines", "Workload"): speeds("batches", "THP", "jemalloc", "tcmalloc"),
+    ("pipelines", "Pipeline"): [
+        medians("Stock's footprint, MiB", PEAK, STOCK),
+        medians("shmpool's", PEAK, SHMPOOL),
+        medians("tcmalloc's", PEAK, "tcmalloc"),
+        medians("Stock's trainer CPU, ms a batch", "cpu_ms", STOCK),
+        medians("shmpool's", "cpu_ms", SHMPOOL),
     ],
-    "jobs": [
-        (
-            "Job",
-            [
-                medians("Stock, s", "seconds", STOCK),
-                ("Speed, times stock", lambda row: spread(row.paired("seconds", *PAIR))),
-            ],
-        ),
-        (
-            "Job",
-            [("Stock's CPU over shmpool's", lambda row: spread(row.paired("cpu_seconds", *PAIR)))],
-        ),
+    ("pipelines", "Median footprint, MiB"): by_source("median_mib", (*PAIR, "tcmalloc")),
+    ("jobs", "Job"): [medians("Stock, s", "seconds", STOCK), gain("Speed, times stock", "seconds")],
+    ("jobs", "CPU time"): [gain("Stock's over shmpool's", "cpu_seconds")],
+    ("transport", "Workload"): [
+        *speeds("batches", "num_workers=0"),
+        times_stock("restarted", "shmpool, with new workers each epoch"),
     ],
-    "transport": [
-        (
-            "Workload",
-            [
-                *speeds("batches", "num_workers=0", "file_system", "send_nothing"),
-                times_stock("restarted", "shmpool, with new workers each epoch"),
-            ],
-        ),
-        ("Workload", [*COSTS, FOOTPRINTS]),
+    ("restarts", "With new workers each epoch"): speeds("batches"),
+    ("scaling", "Workload"): speeds("batches"),
+    ("rss", "With 16 workers"): [
+        medians("Summed RSS, MiB: stock, shmpool", "peak_rss_mib", *PAIR),
+        FOOTPRINTS,
     ],
-    "restarts": [("With new workers each epoch", speeds("batches"))],
-    "scaling": [("Workload", speeds("batches"))],
-    "rss": [
-        (
-            "Workload",
-            [medians("Summed RSS, MiB: stock, shmpool", "peak_rss_mib", *PAIR), FOOTPRINTS],
-        )
+    ("queues", "Workload"): [
+        *speeds("messages"),
+        times_stock("ring", "Unsafe ring"),
+        times_stock("dejaq"),
     ],
-    "queues": [
-        (
-            "Workload",
-            [*speeds("messages"), times_stock("ring", "Unsafe ring"), times_stock("dejaq")],
-        )
+    ("starts", "Job"): [
+        medians("Stock, s", "seconds", STOCK),
+        medians("shmpool, s", "seconds", SHMPOOL),
+        gain("Times stock", "seconds"),
+        medians("First batch, s: stock, shmpool", "first_seconds", *PAIR),
+        FOOTPRINTS,
     ],
-    "starts": [
-        (
-            "Job",
-            [
-                medians("Stock, s", "seconds", STOCK),
-                medians("shmpool, s", "seconds", SHMPOOL),
-                ("Times stock", gain_at_start),
-                medians("First batch, s: stock, shmpool", "first_seconds", *PAIR),
-                FOOTPRINTS,
-            ],
-        )
+    ("growth", "Growth in MiB, and in copies of the dataset"): [
+        medians("Dataset, MiB", "dataset_mib", STOCK),
+        *map(growth, REMEDIES),
     ],
-    "growth": [
-        (
-            "Growth in MiB, and in copies of the dataset",
-            [medians("Dataset, MiB", "dataset_mib", STOCK), *for_each(REMEDIES, in_copies)],
-        ),
-        (
-            "Samples a second",
-            for_each(REMEDIES, lambda row, each: short(row.median(each, "per_s"))),
-        ),
+    ("growth", "Samples a second"): by_source("per_s", REMEDIES),
+    ("diagnostics", "Job"): [
+        ("Cost, of the loop's time", cost_of_diagnostics),
+        medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),
+        medians("Without diagnostics", "slowest_without_ms", SHMPOOL),
+        medians("On stock", "slowest_stock_ms", SHMPOOL),
     ],
-    "diagnostics": [
-        (
-            "Job",
-            [
-                ("Cost, of the loop's time", cost_of_diagnostics),
-                medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),
-                medians("Without diagnostics", "slowest_without_ms", SHMPOOL),
-                medians("On stock", "slowest_stock_ms", SHMPOOL),
-            ],
-        )
-    ],
-    "holds": [
-        (
-            "Tensors kept",
-            [
-                medians("Drop a kept tensor, µs", "release_us", SHMPOOL),
-                medians("Start and stop 2 workers, ms: stock, shmpool", "start_ms", *PAIR),
-            ],
-        )
-    ],
-    "records": [
-        (
-            "Records",
-            [
-                medians("Memory, MiB: `list`, `SharedList`", "dataset_mib", STOCK, "SharedList"),
-                medians("Copies that four ranks hold", "copies", "SharedList"),
-                medians("A read, µs", "read_us", "SharedList"),
-                medians("Times `pickle.loads`", "read_ratio", "SharedList"),
-            ],
-        )
-    ],
-    "gpu": [
-        (
-            "Stock, shmpool",
-            [
-                ("Device", lambda row: row.values(SHMPOOL, "device")[0]),
-                *speeds("steps"),
-                medians("Waited for data, % of the time", "waited_percent", *PAIR),
-                medians("Pin thread's CPU, ms a step", "pin_ms", *PAIR),
-                medians("The pinning copy, % of that", "copy_percent", *PAIR),
-            ],
-        )
+    ("gpu", "Training"): [
+        ("Device", lambda row: row.values(SHMPOOL, "device")[0]),
+        *speeds("steps"),
+        medians("Waited for data, % of the time: stock, shmpool", "waited_percent", *PAIR),
+        medians("Pin thread's CPU, ms a step", "pin_ms", *PAIR),
+        medians("The pinning copy, % of that", "copy_percent", *PAIR),
     ],
 }
 
@@ -250,11 +196,7 @@ def against(build: str) -> list[Column]:
         return spread(ratios or row.paired("seconds", build, SHMPOOL))
 
     footprints = medians(f"Peak footprint, MiB: {build}, shmpool", PEAK, build, SHMPOOL)
-    return [
-        (f"Speed, times {build}'s", speed),
-        times_stock(build, f"{build}, times stock"),
-        footprints,
-    ]
+    return [(f"Speed, times {build}'s", speed), footprints]
 
 
 def table(first: str, columns: Sequence[Column], rows: Iterable[Row]) -> str:
@@ -272,16 +214,11 @@ def table(first: str, columns: Sequence[Column], rows: Iterable[Row]) -> str:
 
 
 def tables(results: Results) -> str:
-    for name, row in results.get("restarts", {}).items():
-        if (transport := results.get("transport", {}).get(name)) and SHMPOOL in row.together:
-            runs = row.together[SHMPOOL]
-            stock = runs.get(STOCK) or row.together.get(STOCK, {}).get(STOCK)
-            if stock:
-                transport.together["restarted"] = {"restarted": runs[SHMPOOL], STOCK: stock}
     parts = []
     for suite, rows in results.items():
         builds = sorted({build for row in rows.values() for build in row.other_builds})
-        layouts = TABLES[suite] + [(f"Against {build}", against(build)) for build in builds]
+        layouts = [(first, columns) for (name, first), columns in TABLES.items() if name == suite]
+        layouts += [(f"Against {build}", against(build)) for build in builds]
         parts += [f"### {suite}", *dict.fromkeys(f"{row.machine}." for row in rows.values())]
         parts += [table(first, columns, rows.values()) for first, columns in layouts]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -338,9 +275,8 @@ def draw_speeds(axes: Any, rows: list[Row]) -> None:
 def draw_memory(axes: Any, row: Row) -> None:
     for source in filter(row.together.__contains__, REMEDIES):
         label, colour = LEGEND[source]
-        run = row.together[source][source][0]
-        points = [point for point in run["timeline"] if 0 < point[0] < run["seconds"]]
-        axes.plot(*zip((0, run["base_mib"]), *points, strict=True), color=colour, label=label)
+        points = over_time(row.together[source][source][0])
+        axes.plot(*zip(*points, strict=True), color=colour, label=label)
     axes.set_title(row.title[0].upper() + row.title[1:], fontsize=10)
     axes.set_xlabel("Seconds since eight workers were forked")
     axes.set_ylabel("The job's private and shared memory, MiB")

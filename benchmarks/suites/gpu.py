@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from measure import share_by
-from suite import Figures, Suite, Workload
+import shmpool
+from suite import SHMPOOL, Figures, Suite, Workload
 
 BATCH_SIZE, SIDE, CLASSES = 64, 224, 10
 WORKERS = min(8, len(os.sched_getaffinity(0)))
@@ -103,7 +103,8 @@ class PinThread:
 
 
 def train(source: str, seconds: float) -> Figures:
-    share_by(source)
+    if source == SHMPOOL:
+        shmpool.enable()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     model = network(64 if on_gpu else 2).to(device)

@@ -6,6 +6,7 @@ slept, and an epoch is cut short at half of them, so that there are at least two
 """
 
 import gc
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -134,12 +135,15 @@ def train(name: str, source: str, seconds: str) -> None:
         __import__(module)
     memory = Memory()
     before = memory.sample()
+    gc.disable()  # Collections would double the time that building takes.
     if source == "SharedList":
         import shmpool
 
         items = shmpool.SharedList(data.items())
     else:
         items = data.build()
+    gc.collect()
+    gc.enable()
     if source == "gc.freeze":
         gc.freeze()
     total = max(2, int(float(seconds) * WORKERS / data.sleep))
@@ -158,6 +162,8 @@ def train(name: str, source: str, seconds: str) -> None:
     announce(
         began=began, seconds=took, per_s=samples / took, base_mib=base, dataset_mib=base - before
     )
+    del loader
+    os._exit(0)  # Freeing the dataset would only keep the next case waiting.
 
 
 SOURCES = (*PAIR, "gc.freeze", "SharedList")

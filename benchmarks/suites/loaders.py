@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-import shmpool  # noqa: F401  Every source's interpreter has it, so that their memory is alike.
-from measure import Memory, consume, share_by
-from suite import PAIR, Figures, Workload
+import shmpool
+from measure import Memory, consume
+from suite import PAIR, SHMPOOL, Figures, Workload
 
 SETTLING_SECONDS = 0.2
 
@@ -45,12 +45,13 @@ class Batches:
 
     def loader(self, source: str) -> DataLoader[Any]:
         dataset = Repeated(self.make_samples(), self.batches * self.batch_size)
-        share_by(source)
+        if source == SHMPOOL:
+            shmpool.enable()
         workers = 0 if source == "num_workers=0" else self.workers
         return DataLoader(
             dataset,
             self.batch_size,
-            collate_fn=len if source == "send_nothing" else self.collate,
+            collate_fn=self.collate,
             num_workers=workers,
             persistent_workers=self.persistent and workers > 0,
         )

@@ -1,6 +1,6 @@
 """Arrays, tensors, frames and objects on pipes, queues and task pools.
 
-Each message is made anew by its sender, and the reader touches every page of it.
+Each message is made anew by its sender, except in a flood. The reader touches every page of it.
 """
 
 import concurrent.futures
@@ -94,12 +94,16 @@ def queued(make: Make, way: Plain, backlog: int = BACKLOG) -> Iterator[Any]:
 
 
 def flooded(make: Make, way: Plain) -> Iterator[Any]:
-    """Each flood starts when the last has been read, or the backlog would fill the memory."""
+    """One object is put again and again, which costs stock's sender next to nothing.
+
+    Each flood starts when the last has been read, or the backlog would fill the memory.
+    """
 
     def produce() -> None:
+        item = make()
         while asked.acquire():
             for _ in range(FLOOD):
-                queue.put(make())
+                queue.put(item)
 
     queue, asked = way.queue(0), FORK.Semaphore(0)
     FORK.Process(target=produce, daemon=True).start()
@@ -246,6 +250,6 @@ WORKLOADS = [
     ),
     row("floodbytes", f"A flood of 20 KB `bytes` {UNBOUNDED}", flooded, filled_bytes(20e3)),
     row("dataclasses", "A list of 2,000 dataclasses over a `Pipe`", steps, detections, read=len),
-    row("pipes", "Making, using once and closing a `Pipe`", new_pipes, lambda: [1, 2, 3]),
+    row("pipes", "Making, using once and closing a `Pipe`", new_pipes, lambda: [1], read=len),
 ]
 SUITES = {"queues": Suite(WORKLOADS, rounds=5, seconds=0.45)}

@@ -1,6 +1,5 @@
 """Batches whose samples are in memory already, so that only their journey costs."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-import shmpool
 from suite import PAIR, Suite, Workload
 from suites.loaders import Batches
 
@@ -50,14 +48,6 @@ def pad(samples: list[Any]) -> torch.Tensor:
     return pad_sequence(samples, batch_first=True)
 
 
-def pad_in_place(empty: Callable[..., torch.Tensor], samples: list[Any]) -> torch.Tensor:
-    batch = empty((len(samples), max(map(len, samples)), 80))
-    for row, sample in zip(batch, samples, strict=True):
-        row[: len(sample)] = sample
-        row[len(sample) :] = 0
-    return batch
-
-
 def arrays() -> list[Any]:
     return [torch.rand(3, 224, 224).numpy().copy() for _ in range(32)]
 
@@ -86,14 +76,6 @@ OTHERS = [
     Batches("bytes", "bytes, 16 MB", files, 4, list),
     Batches("crops", "8 views of 32x32x32 in a 67 MB volume", crops, 8, list),
 ]
-PADDED = [
-    Batches(name, f"{title}, 45 MB", partial(sequences, 4400), 32, collate)
-    for name, title, collate in [
-        ("pad45", "pad_sequence", pad),
-        ("filled45", "padding into torch.empty", partial(pad_in_place, torch.empty)),
-        ("empty45", "padding into shmpool.empty", partial(pad_in_place, shmpool.empty)),
-    ]
-]
 
 
 def of_size(size: int) -> Workload:
@@ -117,16 +99,14 @@ def with_workers(count: int) -> Workload:
     )
 
 
-SOURCES = (*PAIR, "num_workers=0", "file_system", "send_nothing")
+SOURCES = (*PAIR, "num_workers=0")
 SCALING = [
     *(of_size(1 << power) for power in (10, 15, 20, 25, 30)),
     *map(of_tensors, (1, 10, 100, 1000)),
     *map(with_workers, (1, 2, 4, 8, 16)),
 ]
 SUITES = {
-    "transport": Suite(
-        [each.workload(SOURCES) for each in TENSORS + OTHERS] + [each.workload() for each in PADDED]
-    ),
+    "transport": Suite([each.workload(SOURCES) for each in TENSORS + OTHERS]),
     "restarts": Suite([each.workload(persistent=False) for each in TENSORS]),
     "scaling": Suite(SCALING, rounds=1),
     "rss": Suite([FLOATS.workload(workers=16, batches=320, sampled=True)], rounds=1),

@@ -55,13 +55,18 @@ flock write_lock_on(uint64_t offset) {
   return lock;
 }
 
-// A pipe's room is counted in pages. Its first and last may be nearly empty, and any two neighbours
-// between them hold more than one page's worth.
-int64_t room_in_pipe(int fd) {
+// Whether `fd` is a pipe that takes `size` bytes without waiting. gVisor counts a pipe's room in
+// bytes, and Linux in pages, so the answer has to hold for both.
+bool pipe_takes(int fd, int64_t size) {
+  const int64_t capacity = fcntl(fd, F_GETPIPE_SZ);
   int unread = 0;
-  if (ioctl(fd, FIONREAD, &unread) != 0) return 0;
-  const int64_t taken = unread == 0 ? 0 : 2 * (int64_t{unread} + getpagesize());
-  return fcntl(fd, F_GETPIPE_SZ) - taken;
+  if (capacity < 0 || ioctl(fd, FIONREAD, &unread) != 0 || size > capacity - unread) return false;
+  // The first and last pages may be nearly empty, and any two neighbours between them hold more
+  // than one page's worth.
+  if (unread == 0 || size <= capacity - (2 * (int64_t{unread} + getpagesize()))) return true;
+  // On Linux, POLLOUT promises a free page. Under gVisor it promises only one byte.
+  pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
+  return size <= PIPE_BUF && poll(&request, 1, 0) == 1 && request.revents == POLLOUT;
 }
 
 uint64_t soft_limit(int resource) {
@@ -293,9 +298,7 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
 }
 
 bool write_at_once(int fd, std::string_view bytes) {
-  pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
-  if (poll(&request, 1, 0) != 1 || request.revents != POLLOUT) return false;
-  if (bytes.size() > PIPE_BUF && std::ssize(bytes) > room_in_pipe(fd)) return false;
+  if (!pipe_takes(fd, std::ssize(bytes))) return false;
   for (size_t done = 0; done < bytes.size();) {  // in one round, unless the kernel lacks memory
     const auto count =
         uninterrupted([&] { return write(fd, bytes.data() + done, bytes.size() - done); });

@@ -67,8 +67,8 @@ BlockId Ledger::allocate(Slot slot, uint64_t size) {
   if (size == 0) {
     fresh.serial = ++state_.last_serial;
   } else {
-    fresh.extent = heap_.allocate(size);
-    fresh.range = {.offset = heap_.range(fresh.extent).offset, .size = size};
+    fresh.extent = heap().allocate(size);
+    fresh.range = {.offset = heap().range(fresh.extent).offset, .size = size};
     state_.used_bytes += size;
     ++state_.live_blocks;
   }
@@ -90,7 +90,7 @@ void Ledger::sweep() {
     for_each_bit(chunk, state_.dirty[chunk].exchange(0), [&](uint32_t word) {
       for_each_bit(word, unheld(word, allocated(word)), [&](BlockId id) {
         if (range(id).size > 0) {
-          heap_.free(record(id).extent);
+          heap().free(record(id).extent);
           state_.used_bytes -= range(id).size;
           --state_.live_blocks;
         }
@@ -224,7 +224,7 @@ void Ledger::rebuild() {
   std::ranges::sort(live, {}, [&](BlockId id) { return range(id).offset; });
   std::vector<Range> ranges(live.size());
   std::ranges::transform(live, ranges.begin(), [&](BlockId id) { return range(id); });
-  const auto extents = heap_.rebuild(state_.heap_size, ranges);
+  const auto extents = heap().rebuild(state_.heap_size, ranges);
   state_.live_blocks = live.size();
   for (size_t position = 0; position < live.size(); ++position) {
     record(live[position]).extent = extents[position];
@@ -259,14 +259,14 @@ void Ledger::check_invariants() const {
       ++ids;
       invariant((range(id).size == 0) == (record(id).serial != 0), "only a channel has no bytes");
       if (range(id).size == 0) return;
-      const Range padded{.offset = range(id).offset, .size = heap_.padded(range(id).size)};
-      invariant(heap_.range(record(id).extent) == padded, "a block fills its extent");
+      const Range padded{.offset = range(id).offset, .size = heap().padded(range(id).size)};
+      invariant(heap().range(record(id).extent) == padded, "a block fills its extent");
       ++blocks;
       bytes += range(id).size;
     });
   }
   invariant(blocks == state_.live_blocks && bytes == state_.used_bytes, "the counts add up");
-  invariant(heap_.check_invariants(state_.heap_size) == blocks, "every extent has its block");
+  invariant(heap().check_invariants(state_.heap_size) == blocks, "every extent has its block");
   for (BlockId id = state_.first_free; id != kNone; id = record(id).next_free, ++ids) {
     invariant((allocated(id / 64) & bit(id)) == 0, "the free list holds no allocated block");
   }

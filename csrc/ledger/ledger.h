@@ -89,10 +89,16 @@ class Ledger {
     uint64_t used_bytes, live_blocks, live_claims;
   };
 
-  Ledger(State& state, Chunk* chunks, Heap::Extent* extents)
-      : state_(state), chunks_(chunks), heap_(state.heap, extents, state.page_size) {}
+  explicit Ledger(State& state) : state_(state) {}
 
-  [[nodiscard]] const Heap& heap() const { return heap_; }
+  // Says where this process sees the tables. Chunks must stay accessible at their earlier addresses
+  // too, for the calls that take no lock.
+  void locate(Chunk* chunks, Heap::Extent* extents) {
+    chunks_ = chunks;
+    extents_ = extents;
+  }
+
+  [[nodiscard]] Heap heap() const { return {state_.heap, extents_, state_.page_size}; }
   [[nodiscard]] Range range(BlockId id) const { return record(id).range; }
   [[nodiscard]] bool full() const { return state_.first_free == kNone; }
   [[nodiscard]] uint64_t free_claims() const { return (words() * 64ULL) - state_.live_claims; }
@@ -138,20 +144,23 @@ class Ledger {
   static constexpr uint32_t kNone = UINT32_MAX;
 
   [[nodiscard]] uint32_t words() const { return state_.chunks * kChunkWords; }
+  [[nodiscard]] Chunk& chunk(uint32_t number) const {
+    return chunks_.load(std::memory_order_acquire)[number];
+  }
   [[nodiscard]] Record& record(BlockId id) const {
-    return chunks_[id / kChunkBlocks].records[id % kChunkBlocks];
+    return chunk(id / kChunkBlocks).records[id % kChunkBlocks];
   }
   [[nodiscard]] Claim& claim(ClaimId id) const {
-    return chunks_[id / kChunkBlocks].claims[id % kChunkBlocks];
+    return chunk(id / kChunkBlocks).claims[id % kChunkBlocks];
   }
   [[nodiscard]] std::atomic<uint64_t>& held(Slot slot, uint32_t word) const {
-    return chunks_[word / kChunkWords].held[slot][word % kChunkWords];
+    return chunk(word / kChunkWords).held[slot][word % kChunkWords];
   }
   [[nodiscard]] std::atomic<uint64_t>& claimed(uint32_t word) const {
-    return chunks_[word / kChunkWords].claimed[word % kChunkWords];
+    return chunk(word / kChunkWords).claimed[word % kChunkWords];
   }
   [[nodiscard]] uint64_t& allocated(uint32_t word) const {
-    return chunks_[word / kChunkWords].allocated[word % kChunkWords];
+    return chunk(word / kChunkWords).allocated[word % kChunkWords];
   }
   [[nodiscard]] uint64_t unheld(uint32_t word, uint64_t among) const;
   void mark_dirty(BlockId id) noexcept;
@@ -160,8 +169,8 @@ class Ledger {
   void drop_claim(ClaimId id);
 
   State& state_;
-  Chunk* chunks_;
-  Heap heap_;
+  std::atomic<Chunk*> chunks_ = nullptr;
+  Heap::Extent* extents_ = nullptr;
 };
 
 // Visits the number of every bit set in `bits`, which is word `word` of a bitmap.

@@ -10,13 +10,13 @@
 namespace shmpool {
 
 // A request did not fit. what() names the limit: max_size, cgroup, host, file_system,
-// address_space, file_size, blocks or processes.
+// address_space (RLIMIT_AS), file_size (RLIMIT_FSIZE), largest_pool, blocks or processes.
 struct Shortage : std::runtime_error {
-  Shortage(const char* limit, uint64_t bound, uint64_t room = 0)
-      : std::runtime_error(limit), bound(bound), room(room) {}
-  uint64_t bound;        // the limit's value
-  uint64_t room;         // how much of it was left
-  uint64_t request = 0;  // the size of the block that was asked for, if one was
+  Shortage(const char* limit, uint64_t bound, uint64_t room = 0, uint64_t request = 0)
+      : std::runtime_error(limit), bound(bound), room(room), request(request) {}
+  uint64_t bound;    // the limit's value
+  uint64_t room;     // how much of it was left
+  uint64_t request;  // the size of the block that was asked for, if one was
 };
 
 struct StaleHandle : std::runtime_error {

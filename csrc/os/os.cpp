@@ -19,7 +19,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
-#include <memory>
 #include <random>
 #include <system_error>
 
@@ -67,6 +66,19 @@ bool pipe_takes(int fd, int64_t size) {
   // On Linux, POLLOUT promises a free page. Under gVisor it promises only one byte.
   pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
   return size <= PIPE_BUF && poll(&request, 1, 0) == 1 && request.revents == POLLOUT;
+}
+
+void unmap(std::span<std::byte> pages) {
+  if (!pages.empty()) munmap(pages.data(), pages.size());
+}
+
+// Maps `pages` from `offset` in the file that `model` maps, with no descriptor. An old size of 0
+// makes mremap copy a shared mapping.
+bool map_like(std::byte* model, std::span<std::byte> pages, uint64_t offset) {
+  const size_t none = 0;
+  return syscall(SYS_mremap, model, none, pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
+                 pages.data()) != -1 &&
+         remap_file_pages(pages.data(), pages.size(), 0, offset / getpagesize(), MAP_NONBLOCK) == 0;
 }
 
 uint64_t soft_limit(int resource) {
@@ -171,54 +183,71 @@ bool File::byte_is_locked(uint64_t offset) const {
   return lock.l_type != F_UNLCK;
 }
 
-Mapping::Mapping(const File& file, uint64_t size, uint64_t alignment) {
-  const std::string action = "map the pool (is ulimit -v low?)";
-  const int fd = file.fd();
-  size_t room = size + alignment;
-  void* start = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) fail_to(errno, action);
-  addresses_ = {static_cast<std::byte*>(start), room};
-  start_ = static_cast<std::byte*>(std::align(alignment, size, start, room));
-  if (mmap(start_, size, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+Mapping::Mapping(const File& file, uint64_t offset, uint64_t size, Placement placement,
+                 const Mapping* spare) {
+  const char* const action = "map the pool (is ulimit -v or vm.max_map_count low?)";
+  const int fd = spare != nullptr && !file.intact() ? -1 : file.fd();
+  const uint64_t guard = placement == Placement::kGuarded ? page_size() : 0;
+  const uint64_t alignment = placement == Placement::kOnHugePage ? kHugePage : page_size();
+  size = (size + page_size() - 1) / page_size() * page_size();
+  const uint64_t wanted = size + (2 * guard);
+  const uint64_t room = wanted + alignment - page_size();
+  void* found = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (found == MAP_FAILED) fail_to(errno, action);
+  const std::span all(static_cast<std::byte*>(found), room);
+  const uint64_t skipped = -std::bit_cast<uintptr_t>(found) % alignment;
+  addresses_ = all.subspan(skipped, wanted);
+  start_ = addresses_.data() + guard;
+  const bool is_mapped = fd < 0 ? map_like(spare->at(0), {start_, size}, offset)
+                                : mmap(start_, size, PROT_NONE, MAP_SHARED | MAP_FIXED, fd,
+                                       static_cast<off_t>(offset)) != MAP_FAILED;
+  if (!is_mapped) {
     const int error = errno;
-    munmap(addresses_.data(), addresses_.size());
+    unmap(all);
     fail_to(error, action);
   }
+  unmap(all.first(skipped));
+  unmap(all.subspan(skipped + wanted));
   madvise(start_, size, MADV_DONTDUMP);
 }
 
-Mapping::~Mapping() { munmap(addresses_.data(), addresses_.size()); }
+Mapping::~Mapping() { unmap(addresses_); }
 
-void Mapping::expose(uint64_t offset, uint64_t size) const {
-  must("make the pool accessible",
-       [&] { return mprotect(at(offset), size, PROT_READ | PROT_WRITE); });
+void Mapping::expose(uint64_t size) const {
+  must("make the pool accessible", [&] { return mprotect(start_, size, PROT_READ | PROT_WRITE); });
 }
 
-bool Mapping::populate(uint64_t offset, uint64_t size) const {
+Mapping Mapping::split(uint64_t size) noexcept {
+  const auto kept = static_cast<size_t>(at(size) - addresses_.data());
+  return Mapping(std::exchange(addresses_, addresses_.first(kept)).subspan(kept));
+}
+
+bool populate(std::span<std::byte> pages) {
   // Read faults map 16 pages at a time, and shared memory is mapped writable all the same.
-  return madvise(at(offset), size, kPopulateRead) == 0;
+  return madvise(pages.data(), pages.size(), kPopulateRead) == 0;
 }
 
-bool Mapping::unpopulate(uint64_t offset, uint64_t size) const {
-  return madvise(at(offset), size, MADV_DONTNEED) == 0;
+bool unpopulate(std::span<std::byte> pages) {
+  return madvise(pages.data(), pages.size(), MADV_DONTNEED) == 0;
 }
 
-bool Mapping::collapse(uint64_t offset) const {
-  return madvise(at(offset), kHugePage, kCollapse) == 0;
+bool collapse(std::span<std::byte> pages) {
+  return madvise(pages.data(), pages.size(), kCollapse) == 0;
 }
 
-bool Mapping::remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const try {
+bool remap(std::span<std::byte> pages, const File& file, uint64_t offset, Sharing sharing) try {
   // Mapped elsewhere and then moved, because a MAP_FIXED that fails can leave a hole.
   const int flags = sharing == Sharing::kShared ? MAP_SHARED : MAP_PRIVATE;
-  void* pages =
+  const size_t size = pages.size();
+  void* fresh =
       mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.fd(), static_cast<off_t>(offset));
-  if (pages == MAP_FAILED) return false;
-  madvise(pages, size, MADV_DONTDUMP);  // or it would not merge with its neighbours again
+  if (fresh == MAP_FAILED) return false;
+  madvise(fresh, size, MADV_DONTDUMP);  // or it would not merge with its neighbours again
   // The raw call, because old releases of UCX hook mremap and drop its last argument.
   const auto moved =
-      syscall(SYS_mremap, pages, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, at(offset));
-  if (std::bit_cast<std::byte*>(moved) == at(offset)) return true;
-  munmap(moved == -1 ? pages : std::bit_cast<void*>(moved), size);
+      syscall(SYS_mremap, fresh, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, pages.data());
+  if (std::bit_cast<std::byte*>(moved) == pages.data()) return true;
+  munmap(moved == -1 ? fresh : std::bit_cast<void*>(moved), size);
   return false;
 } catch (const std::system_error&) {
   return false;
@@ -278,8 +307,10 @@ bool is_open_to_its_user() { return prctl(PR_GET_DUMPABLE) == 1; }
 
 uint64_t page_size() { return getpagesize(); }
 
+uint64_t address_space_limit() { return soft_limit(RLIMIT_AS); }
+
 uint64_t address_space_left() {
-  const uint64_t limit = soft_limit(RLIMIT_AS);
+  const uint64_t limit = address_space_limit();
   if (limit == kUnlimited) return limit;
   const uint64_t used = std::stoull(read_text("/proc/self/statm").value_or("0")) * getpagesize();
   return limit - std::min(limit, used);

@@ -64,29 +64,51 @@ class File {
 
 enum class Sharing : uint8_t { kShared, kCopyOnWrite };
 
-// A shared mapping that starts on a multiple of `alignment`. It is inaccessible until exposed and
-// is left out of core dumps, so that neither mlockall nor a crash fills the sparse file behind it.
+enum class Placement : uint8_t {
+  kGuarded,     // between two inaccessible pages, which a stray write does not get past
+  kOnHugePage,  // at a multiple of kHugePage
+};
+
+// A shared mapping of a part of a file. It is inaccessible until exposed and is left out of core
+// dumps, so that neither mlockall nor a crash fills the sparse file behind it.
 class Mapping {
  public:
-  Mapping(const File& file, uint64_t size, uint64_t alignment);
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
+  // `spare` is a mapping of the same file that is never exposed. If the program has closed the
+  // descriptor, the file is reached through that.
+  Mapping(const File& file, uint64_t offset, uint64_t size, Placement placement,
+          const Mapping* spare = nullptr);
+  Mapping(Mapping&& other) noexcept
+      : addresses_(std::exchange(other.addresses_, {})), start_(other.start_) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(addresses_, other.addresses_);
+    std::swap(start_, other.start_);
+    return *this;
+  }
   ~Mapping();
 
   [[nodiscard]] std::byte* at(uint64_t offset) const { return start_ + offset; }
-  void expose(uint64_t offset, uint64_t size) const;
-  bool populate(uint64_t offset, uint64_t size) const;
-  // Drops this process's page table entries. The file keeps its contents.
-  bool unpopulate(uint64_t offset, uint64_t size) const;
-  // Backs the huge page at `offset` with one, which fills its holes. It must have a page already.
-  bool collapse(uint64_t offset) const;
-  // Maps whole pages anew at the same address, in one step or not at all.
-  [[nodiscard]] bool remap(const File& file, uint64_t offset, uint64_t size, Sharing sharing) const;
+  // Makes the first `size` bytes accessible.
+  void expose(uint64_t size) const;
+  // Keeps the first `size` bytes, which are whole pages, and returns the rest.
+  Mapping split(uint64_t size) noexcept;
 
  private:
+  explicit Mapping(std::span<std::byte> addresses)
+      : addresses_(addresses), start_(addresses.data()) {}
+
   std::span<std::byte> addresses_;
   std::byte* start_;
 };
+
+// These four take whole pages of a Mapping.
+bool populate(std::span<std::byte> pages);
+// Drops this process's page table entries. The file keeps its contents.
+bool unpopulate(std::span<std::byte> pages);
+// Backs the pages with one huge page, which fills their holes. One of them must be there already.
+bool collapse(std::span<std::byte> pages);
+// Maps the pages anew from `offset` in the file, at the same address, in one step or not at all.
+[[nodiscard]] bool remap(std::span<std::byte> pages, const File& file, uint64_t offset,
+                         Sharing sharing);
 
 inline constexpr std::chrono::milliseconds kLockWait(20);
 enum class Locked : uint8_t { kNo, kYes, kFromDeadOwner };
@@ -112,6 +134,7 @@ MachineMemory machine_memory();
 // False after setuid, when even the same user cannot open this process's descriptors in /proc.
 bool is_open_to_its_user();
 uint64_t page_size();
+uint64_t address_space_limit();
 uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();

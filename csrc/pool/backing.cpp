@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -137,7 +138,7 @@ void Backing::make_huge_if_unused(Range range) const {
     auto& last_used = slabs[offset / kSlab].last_used;
     if (last_used == kAwaitsHugePage && last_used.exchange(os::now()) == kAwaitsHugePage &&
         covers(slab))
-      std::ignore = segment_.window(slab).collapse(segment_.layout().payload_at + offset);
+      std::ignore = collapse(slab);
   }
 }
 
@@ -147,7 +148,14 @@ bool Backing::make_huge(Range slab, uint64_t whole) const {
   const uint64_t page = os::page_size();
   // The margin that goes with `whole` covers the rest of the slab.
   headroom_.reserve(segment_.file(), start + kSlab - page, page, whole);
-  return segment_.window(slab).collapse(start);
+  return collapse(slab);
+}
+
+// The huge page belongs to the file, so it outlasts the mapping through which it is made.
+bool Backing::collapse(Range slab) const try {
+  return os::collapse({segment_.map(slab).at(0), slab.size});
+} catch (const std::system_error&) {
+  return false;
 }
 
 void Backing::withdraw(const Pieces& pieces) const {

@@ -47,6 +47,7 @@ class Backing {
  private:
   [[nodiscard]] Pieces runs(Range range, bool backed) const;
   [[nodiscard]] bool make_huge(Range slab, uint64_t whole) const;
+  [[nodiscard]] bool collapse(Range slab) const;
   void mark(Range piece, bool backed) const;
   void punch_holes(Range range) const;
   bool punch(Range piece) const;

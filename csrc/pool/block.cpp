@@ -10,7 +10,9 @@ Block::Block(std::shared_ptr<Pool> pool, BlockId id, Range range)
   pool_->holds_.add(id_);
 }
 
-Block::Block(const Block& other) : Block(other.pool_, other.id_, other.range_) {}
+Block::Block(const Block& other) : Block(other.pool_, other.id_, other.range_) {
+  data_ = other.data_;
+}
 
 // The ledger's bit is cleared under the mutex, and whoever gains the hold again counts it before
 // setting the bit. So a late release never undoes a new hold.
@@ -20,11 +22,6 @@ Block::~Block() {
   if (!pool_->holds_.remove(id_, range_) || !pool_->has_slot()) return;
   pool_->backing_.note_use(range_);
   pool_->ledger_.release(pool_->slot_.owner.id, id_);
-}
-
-std::span<std::byte> Block::bytes() const {
-  const Segment& segment = pool_->segment_;
-  return {segment.window(range_).at(segment.layout().payload_at + range_.offset), range_.size};
 }
 
 void Block::make_private() const {

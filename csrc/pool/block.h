@@ -23,7 +23,8 @@ class Block {
 
   [[nodiscard]] const std::shared_ptr<Pool>& pool() const { return pool_; }
   [[nodiscard]] BlockId id() const { return id_; }
-  [[nodiscard]] std::span<std::byte> bytes() const;
+  [[nodiscard]] Range range() const { return range_; }  // in the payload
+  [[nodiscard]] std::span<std::byte> bytes() const { return {data_, range_.size}; }
 
   // From now on, no write to it crosses a fork. For the only holder of a large block.
   void make_private() const;
@@ -36,6 +37,7 @@ class Block {
 
   std::shared_ptr<Pool> pool_;
   Range range_;
+  std::byte* data_ = nullptr;  // set by Pool::map(); a channel has none
   BlockId id_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "os/errors.h"
 
@@ -20,31 +21,45 @@ std::mutex& holds_mutex() {
 }
 
 void LocalHolds::add(BlockId id) {
-  if (id >= counts_.size()) counts_.resize(round_up(id + 1, kChunkBlocks));
-  ++counts_[id];
+  if (id >= held_.size()) held_.resize(round_up(id + 1, kChunkBlocks));
+  ++held_[id].count;
+}
+
+std::byte* LocalHolds::map(BlockId id, Range range, bool tight) {
+  std::byte*& address = held_[id].address;
+  if (address == nullptr) address = windows_.pin(range);
+  if (address == nullptr) {
+    windows_.open(range, tight);
+    mapped_.clear();  // The new window may have replaced others, and has no page tables yet.
+    address = windows_.pin(range);
+  }
+  return address;
 }
 
 bool LocalHolds::remove(BlockId id, Range range) noexcept {
-  if (counts_[id] == 1) {
+  Held& held = held_[id];
+  if (held.count == 1 && held.address != nullptr) {
     const auto node = private_.extract(id);
     // Pages that this process no longer shares must not be reused while it lives.
-    if (node && node.mapped().copy_on_write && !remap(node.mapped().range, os::Sharing::kShared))
+    if (node && node.mapped().copy_on_write &&
+        !remap(id, node.mapped().range, os::Sharing::kShared))
       return false;
-    unmap_if_worthwhile(range);
+    unmap_if_worthwhile(held.address, range);
+    windows_.unpin(std::exchange(held.address, nullptr), range.size);
   }
-  return --counts_[id] == 0;
+  return --held.count == 0;
 }
 
 std::vector<BlockId> LocalHolds::all() const {
   std::vector<BlockId> ids;
-  for (BlockId id = 0; id < counts_.size(); ++id) {
-    if (counts_[id] > 0) ids.push_back(id);
+  for (BlockId id = 0; id < held_.size(); ++id) {
+    if (held_[id].count > 0) ids.push_back(id);
   }
   return ids;
 }
 
 void LocalHolds::keep_all() noexcept {
-  for (uint32_t& count : counts_) count += count > 0 ? 1 : 0;
+  for (Held& held : held_) held.count += held.count > 0 ? 1 : 0;
 }
 
 void LocalHolds::make_private(BlockId id, Range range) {
@@ -62,11 +77,13 @@ bool LocalHolds::make_shared(BlockId id) {
 
 void LocalHolds::before_fork() {
   for (auto& [id, pages] : private_) {
-    pages.copy_on_write = pages.copy_on_write || remap(pages.range, os::Sharing::kCopyOnWrite);
+    pages.copy_on_write = pages.copy_on_write || remap(id, pages.range, os::Sharing::kCopyOnWrite);
   }
 }
 
 void LocalHolds::in_child() {
+  // The child may be about to limit its address space, and it has no page tables to lose.
+  windows_.close_idle();
   mapped_.clear();
   for (const auto& [id, pages] : private_) {
     if (pages.copy_on_write) continue;
@@ -78,9 +95,9 @@ void LocalHolds::in_child() {
   }
 }
 
-bool LocalHolds::remap(Range range, os::Sharing sharing) const {
+bool LocalHolds::remap(BlockId id, Range range, os::Sharing sharing) const {
   const uint64_t offset = segment_.layout().payload_at + range.offset;
-  return segment_.window(range).remap(segment_.file(), offset, range.size, sharing);
+  return os::remap({held_[id].address, range.size}, segment_.file(), offset, sharing);
 }
 
 Range LocalHolds::take_unmapped(Range range) {
@@ -97,13 +114,13 @@ Range LocalHolds::take_unmapped(Range range) {
 
 // RSS counts a page in every process that has it mapped, and schedulers kill on the sum. Mapping
 // a block again costs next to nothing with huge pages. Without them it pays only in a crowd.
-void LocalHolds::unmap_if_worthwhile(Range range) noexcept {
+void LocalHolds::unmap_if_worthwhile(std::byte* address, Range range) noexcept {
   constexpr uint64_t kSmallPool = 32 << 20;
   constexpr Slot kFewProcesses = 6;
   const Header& header = segment_.header();
   if (range.size < kStretch || header.peak_used_bytes <= kSmallPool) return;
   if (!header.huge_pages && header.ledger.slots <= kFewProcesses) return;
-  segment_.window(range).unpopulate(segment_.layout().payload_at + range.offset, range.size);
+  os::unpopulate({address, range.size});
   const uint64_t last = std::min(round_up(range.end(), kStretch) / kStretch, mapped_.size());
   for (uint64_t stretch = range.offset / kStretch; stretch < last; ++stretch)
     mapped_[stretch] = false;

@@ -1,5 +1,5 @@
 // What one process knows of the blocks that it holds: how many Block objects stand for each hold,
-// which blocks act as private memory, and which pages it has mapped.
+// where they are mapped, and which of them act as private memory.
 //
 // A block with one holder is private already, so nothing is done until a fork comes. Then its
 // pages become copy-on-write.
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "pool/segment.h"
+#include "pool/windows.h"
 
 namespace shmpool {
 
@@ -23,6 +24,9 @@ class LocalHolds {
   explicit LocalHolds(const Segment& segment) : segment_(segment) {}
 
   void add(BlockId id);
+  // The address of a held block, which stays the same until its hold ends. See Windows::open().
+  std::byte* map(BlockId id, Range range, bool tight);
+  Windows& windows() { return windows_; }
   // Returns whether the ledger's hold may go now.
   [[nodiscard]] bool remove(BlockId id, Range range) noexcept;
   [[nodiscard]] std::vector<BlockId> all() const;
@@ -43,16 +47,21 @@ class LocalHolds {
   Range take_unmapped(Range range);
 
  private:
+  struct Held {
+    std::byte* address = nullptr;
+    uint32_t count = 0;
+  };
   struct PrivatePages {
     Range range;
     bool copy_on_write = false;
   };
 
-  [[nodiscard]] bool remap(Range range, os::Sharing sharing) const;
-  void unmap_if_worthwhile(Range range) noexcept;
+  [[nodiscard]] bool remap(BlockId id, Range range, os::Sharing sharing) const;
+  void unmap_if_worthwhile(std::byte* address, Range range) noexcept;
 
   const Segment& segment_;
-  std::vector<uint32_t> counts_;
+  Windows windows_{segment_};
+  std::vector<Held> held_;
   std::map<BlockId, PrivatePages> private_;
   std::vector<bool> mapped_;
 };

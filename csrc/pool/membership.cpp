@@ -118,7 +118,8 @@ Pool::ProcessSlot Pool::take_slot() {
     if (header().ledger.serials[slot] != 0 || file().byte_is_locked(slot)) continue;
     ProcessSlot taken;
     taken.lock = file().reopen();
-    taken.anchor = std::make_unique<os::Mapping>(taken.lock, os::page_size(), os::page_size());
+    taken.anchor =
+        std::make_unique<os::Mapping>(taken.lock, 0, os::page_size(), os::Placement::kGuarded);
     taken.lock.lock_byte(slot);
     header().members[slot].reset();
     ledger_.occupy(slot);

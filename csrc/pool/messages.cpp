@@ -53,12 +53,14 @@ Handle Pool::send(std::span<const Block* const> blocks, std::optional<Owner> own
 
 std::vector<Block> Pool::receive(const Handle& handle) {
   std::vector<Block> blocks;
-  const LockGuard lock(*this);
+  std::optional<LockGuard> lock(std::in_place, *this);
   const Slot holder = slot();
   const auto ids = ledger_.blocks_of(handle);
   blocks.reserve(ids.size());
   for (const BlockId id : ids) blocks.push_back(hold(id));
   ledger_.receive(holder, handle);
+  lock.reset();
+  for (Block& block : blocks) map(block);
   return blocks;
 }
 

@@ -24,8 +24,7 @@ uint64_t less(uint64_t amount, uint64_t taken) { return amount - std::min(amount
 
 std::shared_ptr<Pool> Pool::create(const Headroom& headroom, Sizes sizes,
                                    const PoolOptions& options) {
-  std::shared_ptr<Pool> pool(
-      new Pool(headroom, headroom, options, sizes.max_size.value_or(sizes.size)));
+  std::shared_ptr<Pool> pool(new Pool(headroom, headroom, options));
   pool->header().idle_time = static_cast<uint64_t>(options.idle_seconds * 1e9);
   pool->join();
   pool->header().creator = pool->this_process();
@@ -40,6 +39,30 @@ std::shared_ptr<Pool> Pool::attach(const Headroom& headroom, os::File file) {
 }
 
 Block Pool::hold(BlockId id) { return {shared_from_this(), id, ledger_.range(id)}; }
+
+// Gives a block its address. The caller has no lock.
+void Pool::map(Block& block) try {
+  if (block.range_.size == 0) return;
+  try {
+    const std::scoped_lock lock(holds_mutex());
+    block.data_ = holds_.map(block.id_, block.range_, false);
+  } catch (const std::system_error&) {
+    const auto pools = all();
+    const std::scoped_lock lock(holds_mutex());
+    for (const auto& pool : pools) pool->holds_.windows().close_idle();
+    block.data_ = holds_.map(block.id_, block.range_, true);
+  }
+} catch (const std::system_error& error) {
+  const uint64_t limit = os::address_space_limit();
+  if (error.code().value() != ENOMEM || limit == os::kUnlimited) throw;
+  throw Shortage("address_space", limit, os::address_space_left(), block.range_.size);
+}
+
+// Any member may have shrunk the pool, so each looks at its own windows from time to time.
+void Pool::close_idle_windows() {
+  const std::scoped_lock lock(holds_mutex());
+  holds_.windows().close_idle_if_many();
+}
 
 void Pool::add_chunk() {
   segment_.reserve_chunk(headroom_);
@@ -106,11 +129,12 @@ std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) 
   lock.reset();
   backing_.make_huge_if_unused(range);
   backing_.note_use(range);
+  map(block);
   std::unique_lock holds(holds_mutex());
   const Range unmapped = holds_.take_unmapped(range);
   holds.unlock();
   if (unmapped.size > 0)
-    segment_.window(range).populate(segment_.layout().payload_at + unmapped.offset, unmapped.size);
+    os::populate(block.bytes().subspan(unmapped.offset - range.offset, unmapped.size));
   return block;
 }
 
@@ -180,6 +204,7 @@ void Pool::resize(Sizes sizes) {
   shrink(in_pages(sizes.size < header().size ? sizes.size : max_size), false);
   header().size = sizes.size;
   header().max_size = max_size;
+  close_idle_windows();
 }
 
 // What the pool keeps though it is unused. Nobody is left to want that once its creator is gone.
@@ -191,12 +216,14 @@ void Pool::trim() {
   const GrowthLock lock(*this);
   shrink(floor(), false);
   backing_.recover();
+  close_idle_windows();
 }
 
 void Pool::tend() {
   // Blocks that a running loader frees and takes again within this time are not idle.
   constexpr uint64_t kMoment = 500 * kMillisecond;
   constexpr uint64_t kLongestRest = 20'000 * kMillisecond;
+  close_idle_windows();
   const uint64_t now = os::now();
   // Every member comes by, and one look for all of them is enough.
   if (now < header().last_tended + (kMoment / 2) || backing_.reserved() <= floor()) return;

@@ -24,7 +24,7 @@ namespace shmpool {
 struct Sizes {
   uint64_t size;
   std::optional<uint64_t> max_size;
-  bool is_default = false;  // then `size` shrinks to fit the ulimits and the headroom
+  bool is_default = false;  // then `size` shrinks to fit ulimit -f and the headroom
 };
 
 struct Stats {
@@ -80,6 +80,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // The message holds its blocks until it is received, or until `owner` is gone. That is this
   // process unless it is given.
   Handle send(std::span<const Block* const> blocks, std::optional<Owner> owner = {});
+  // If the blocks cannot be mapped, this throws and the message is gone.
   std::vector<Block> receive(const Handle& handle);
   // Ends the unread messages of an owner that lives on.
   void discard_messages(const Owner& owner);
@@ -106,6 +107,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   std::optional<Block> take(uint64_t size, uint64_t most_used, Runner slow);
   Block hold(BlockId id);
+  void map(Block& block);
+  void close_idle_windows();
   void add_chunk();
   void count_allocation();
   void grow(Range range);
@@ -124,7 +127,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   Headroom headroom_;
   Segment segment_;
-  Ledger ledger_ = segment_.ledger();
+  Ledger& ledger_ = segment_.ledger();
   Backing backing_{segment_, headroom_};
   LocalHolds holds_{segment_};
   ProcessSlot slot_, child_slot_;

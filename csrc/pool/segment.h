@@ -1,13 +1,10 @@
-// The pool's sparse file and this process's mapping of it:
+// The pool's sparse file, and this process's mapping of its tables:
 //
 //   header | slab table | ledger chunks | heap extents | payload
 //
-// No page is touched before fallocate has reserved it. The tables lie apart from the payload,
-// behind inaccessible pages, where a stray tensor write does not reach them.
-// A process may attach hundreds of pools, each twice as large as the machine's memory. So it maps
-// only a window on the start of the payload, and one four times as large whenever the pool outgrows
-// the last. A range is always seen through the first window that covers it.
-// Locking: reserve_chunk() needs the table lock, and reserve_slabs() the growth lock.
+// No page is touched before fallocate has reserved it. The tables are mapped as they grow, apart
+// from the payload and between inaccessible pages, where a stray tensor write does not reach them.
+// Locking: reserve_chunk() and expose() need the table lock, and reserve_slabs() the growth lock.
 #pragma once
 
 #include <array>
@@ -20,6 +17,7 @@
 #include "limits/headroom.h"
 #include "os/os.h"
 #include "pool/member.h"
+#include "pool/table.h"
 
 namespace shmpool {
 
@@ -32,25 +30,22 @@ struct PoolOptions {
   Purpose purpose = Purpose::kBatches;
   std::optional<std::string> directory = std::nullopt;
   double idle_seconds = 30;
-  uint64_t first_window = uint64_t{64} << 30;  // a multiple of kSlab
 };
 
 // The start of the file. It is fixed when the pool is created.
 struct Layout {
   static constexpr uint64_t kMagic = 0x006c6f6f706d6873;  // "shmpool"
-  static constexpr uint64_t kVersion = 2;                 // rises with any change to the tables
+  static constexpr uint64_t kVersion = 3;                 // rises with any change to the tables
 
   uint64_t magic, version;
   uint64_t pool_id;
   uint64_t slabs_at, chunks_at, extents_at, payload_at;
   uint64_t payload_size;
-  uint64_t first_window;  // how much of the payload a process maps at first
   uint32_t max_chunks;
   Purpose purpose;
-  uint8_t bound_by_file_size;  // rather than by address space
+  uint8_t bound_by_file_size;  // rather than by the machine's memory
 
-  // The largest layout that the process's limits allow. `wanted` is the user's own figure.
-  static Layout plan(const Headroom& headroom, const PoolOptions& options, uint64_t wanted);
+  static Layout plan(const Headroom& headroom, Purpose purpose);
   // Throws ForeignFile unless the file is a pool that this release can use.
   static Layout read(const os::File& file);
   [[noreturn]] void throw_too_small() const;
@@ -83,23 +78,20 @@ struct Slab {
 
 class Segment {
  public:
-  Segment(const Headroom& headroom, const PoolOptions& options, uint64_t wanted);
+  Segment(const Headroom& headroom, const PoolOptions& options);
   explicit Segment(os::File file);
   Segment(const Segment&) = delete;
-  ~Segment();
 
   [[nodiscard]] const os::File& file() const { return file_; }
-  // The mapping through which this process sees a range of the exposed payload.
-  [[nodiscard]] const os::Mapping& window(Range range) const;
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] Header& header() const { return *at<Header>(0); }
-  [[nodiscard]] Ledger ledger() const;
-  // The slabs that were ever reserved, made accessible to this process along with their payload.
+  [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.at(0)); }
+  [[nodiscard]] Ledger& ledger() { return ledger_; }
+  // The slabs that were ever reserved, made accessible to this process.
   [[nodiscard]] std::span<Slab> slabs() const;
   // Those that are accessible already.
-  [[nodiscard]] std::span<Slab> exposed_slabs() const {
-    return {at<Slab>(layout_.slabs_at), exposed_slabs_};
-  }
+  [[nodiscard]] std::span<Slab> exposed_slabs() const { return slabs_.entries<Slab>(); }
+  // A new, accessible mapping of whole slabs of the payload.
+  [[nodiscard]] os::Mapping map(Range slabs) const;
 
   // Extends the slab table to `count` entries.
   void reserve_slabs(const Headroom& headroom, uint64_t count) const;
@@ -109,19 +101,17 @@ class Segment {
   void expose();
 
  private:
-  template <typename T>
-  [[nodiscard]] T* at(uint64_t offset) const {
-    return reinterpret_cast<T*>(mapping_.at(offset));
-  }
   void expose_chunks(uint32_t chunks);
-  void expose_payload(uint64_t size) const;
 
   os::File file_;
   Layout layout_;
-  os::Mapping mapping_;  // the tables, and the first window
-  mutable std::array<std::atomic<const os::Mapping*>, 16> later_windows_{};
+  os::Mapping header_{file_, 0, sizeof(Header), os::Placement::kGuarded};
+  os::Mapping spare_{file_, 0, os::page_size(), os::Placement::kGuarded};  // see os::Mapping
+  Table slabs_{file_, spare_, layout_.slabs_at};
+  Table chunks_{file_, spare_, layout_.chunks_at};
+  Table extents_{file_, spare_, layout_.extents_at};
+  Ledger ledger_{header().ledger};
   uint32_t exposed_chunks_ = 0;
-  mutable std::atomic<uint64_t> exposed_slabs_ = 0;
 };
 
 }  // namespace shmpool

@@ -88,7 +88,11 @@ int live_through_faults(const std::optional<std::string>& directory) {
   step([&] { slot = pool->reserve_slot(); });
   step([&] { handle = send(held.back().block, slot->owner); });
   step([&] { pool->send(std::vector<const Block*>(kChunkBlocks, &held.back().block)); });
-  step([&] { held.emplace_back(receive(*other, handle), 1); });
+  step([&] {
+    // A message whose blocks could not be mapped is gone.
+    const Handle unread = handle.count > 0 ? std::exchange(handle, {}) : send(held.back().block);
+    held.emplace_back(receive(*other, unread), 1);
+  });
   step([&] { pool->resize({.size = 5 * kMiB / 2, .max_size = {}}); });
   step([&] { Filled::allocate(*other, 2 * kMiB, 2); });  // in part, a slab for a huge page
   step([&] { tend_now(*pool); });

@@ -76,10 +76,10 @@ class PoolModel {
   }
 
   void keep(int pool, const Block& block) {
-    const Header& header = block.pool()->header();
-    const uint64_t offset = block.bytes().data() - reinterpret_cast<const std::byte*>(&header);
-    const Range range{.offset = offset, .size = block.bytes().size()};
-    CHECK(offset % (range.size >= 65536 ? os::page_size() : 64) == 0);
+    const Range range = block.range();
+    CHECK(range.offset % (range.size >= 65536 ? os::page_size() : 64) == 0);
+    const uint64_t into_slab = reinterpret_cast<uintptr_t>(block.bytes().data()) % kSlab;
+    CHECK(range.size == 0 || into_slab == range.offset % kSlab);
     items_[++last_seed_] = {.pool = pool, .range = range, .channel = {}};
     if (range.size == 0) items_[last_seed_].channel = owner_of(block);
     held_.emplace_back(block, 0).fill(last_seed_);

@@ -97,7 +97,7 @@ TEST(request_of_any_size_that_cannot_fit_is_a_shortage) {
   const auto pool = new_pool(kMiB);
   const Block held = pool->allocate(100);
   for (const uint64_t size : {uint64_t{1} << 62, UINT64_MAX}) {
-    CHECK(thrown<Shortage>([&] { pool->allocate(size); }) == "address_space");
+    CHECK(thrown<Shortage>([&] { pool->allocate(size); }) == "largest_pool");
     CHECK(!pool->allocate_ahead(size, 0));
   }
 }
@@ -208,23 +208,4 @@ TEST(full_block_table_is_named_and_recovers) {
   held.pop_front();
   add();
   for (const Filled& filled : held) CHECK(filled.intact());
-}
-
-TEST(blocks_past_the_first_window_are_shared_and_can_be_private) {
-  const auto sender = new_pool(0, {}, {.first_window = 2 * kSlab});
-  const auto receiver = new_member(*sender);
-  std::list<Filled> received;
-  for (uint64_t seed = 0; seed < 30; ++seed) {
-    const Filled made = Filled::allocate(*sender, (3 * kMiB) + 1, seed);
-    received.emplace_back(receive(*receiver, send(made.block)), seed).block.make_private();
-  }
-  const pid_t child = fork();
-  for (Filled& each : received) {
-    CHECK(each.intact());
-    if (child == 0) each.fill(99);
-  }
-  if (child == 0) std::_Exit(0);
-  int status = 1;
-  CHECK(waitpid(child, &status, 0) == child && status == 0);
-  for (const Filled& each : received) CHECK(each.intact());
 }

@@ -57,6 +57,27 @@ TEST(late_release_on_one_thread_does_not_undo_a_new_hold_on_another) {
   }
 }
 
+TEST(blocks_are_released_on_one_thread_while_the_tables_grow_on_another) {
+  const auto pool = new_pool(kMiB);
+  std::deque<Filled> passing;
+  std::deque<Filled> kept;
+  for (uint64_t seed = 0; seed < kChunkBlocks; ++seed)
+    passing.push_back(Filled::allocate(*pool, 64, seed));
+  {
+    const std::jthread dropper([&] {
+      for (; !passing.empty(); usleep(10)) {
+        CHECK(passing.front().intact());
+        passing.pop_front();
+      }
+    });
+    for (uint64_t seed = 0; seed < 5ULL * kChunkBlocks; ++seed)
+      kept.push_back(Filled::allocate(*pool, 64, ~seed));
+  }
+  for (const Filled& filled : kept) CHECK(filled.intact());
+  CHECK(pool->stats().live_blocks == kept.size());
+  pool->check_invariants();
+}
+
 TEST(child_forked_among_busy_threads_keeps_its_blocks_and_can_use_the_pool) {
   const auto pool = new_pool(kMiB);
   const std::jthread busy([&](const std::stop_token& stop) {

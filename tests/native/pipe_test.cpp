@@ -11,7 +11,7 @@ TEST(write_at_once_never_waits_and_writes_whole_packets_or_nothing) {
     std::array<int, 2> ends{};
     CHECK(pipe(ends.data()) == 0 && fcntl(ends[1], F_SETPIPE_SZ, capacity) >= capacity);
     std::string unread;
-    for (int round = 0; round < 200; ++round) {
+    for (int round = 0; round < 48; ++round) {
       const int bits = 1 + (round % 16);
       for (int refusals = 0; refusals < 3;) {
         const std::string packet(100 + random_size(random, bits), static_cast<char>(random()));

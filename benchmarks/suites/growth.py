@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import fixtures
-from measure import Memory, announce
+from measure import MIB, Memory, announce
 from suite import PAIR, Suite, Workload
 
 WORKERS, BATCH_SIZE = 8, 64
@@ -134,7 +134,7 @@ def train(name: str, source: str, seconds: str) -> None:
     for module in data.needs:  # A library's own memory is no part of the dataset's.
         __import__(module)
     memory = Memory()
-    before = memory.sample()
+    before = memory.root.memory_info().rss
     gc.disable()  # Collections would double the time that building takes.
     if source == "SharedList":
         import shmpool
@@ -156,12 +156,11 @@ def train(name: str, source: str, seconds: str) -> None:
         persistent_workers=not name.endswith("-new"),
         multiprocessing_context="fork",
     )
+    size = (memory.root.memory_info().rss - before) / MIB
     base, began = memory.sample(), time.monotonic()
     samples = sum(len(batch) for _ in range(epochs) for batch in loader)
     took = time.monotonic() - began
-    announce(
-        began=began, seconds=took, per_s=samples / took, base_mib=base, dataset_mib=base - before
-    )
+    announce(began=began, seconds=took, per_s=samples / took, base_mib=base, dataset_mib=size)
     del loader
     os._exit(0)  # Freeing the dataset would only keep the next case waiting.
 
@@ -172,7 +171,7 @@ WORKLOADS = [
     for name, data in DATA.items()
     for suffix, kind in (("", "persistent"), ("-new", "new"))
 ]
-SUITES = {"growth": Suite(WORKLOADS, rounds=1, seconds=25, sampling=0.5)}
+SUITES = {"growth": Suite(WORKLOADS, rounds=1, seconds=25, sampling=1)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -6,6 +7,10 @@ import pytest
 # Idle OpenMP and BLAS threads spin, which slows every other test. Tests about them ask for more.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("support")
+# Pytest comes before torch, so shmpool preloads nothing, and every child would import these itself.
+multiprocessing.set_forkserver_preload(
+    ["torch", "numpy.random", "pytest", "shmpool._patches.loader"]
+)
 
 import shmpool  # noqa: E402
 from shmpool._runtime import runtime  # noqa: E402

@@ -12,7 +12,7 @@ py::object Packer::write(py::handle chunk) {
   if (PyBytes_CheckExact(chunk.ptr())) {
     chunks_.push_back(py::reinterpret_borrow<py::bytes>(chunk));
   } else {
-    const Buffer buffer = buffer_of(py::reinterpret_borrow<py::buffer>(chunk));
+    const Buffer buffer = buffer_of(chunk);
     chunks_.emplace_back(static_cast<const char*>(buffer->buf), buffer->len);
   }
   pickled_bytes += PyBytes_Size(chunks_.back().ptr());
@@ -23,6 +23,10 @@ py::object Packer::whole_pickle(uint64_t limit) const {
   if (!views_.empty() || pickled_bytes >= limit) return py::none();
   if (chunks_.size() == 1) return chunks_[0];
   return py::bytes().attr("join")(chunks_);
+}
+
+bool Packer::has_only_values() const {
+  return std::ranges::all_of(views_, [](const View& view) { return view.form == kValueForm; });
 }
 
 uint64_t Packer::envelope_size() const {
@@ -111,9 +115,6 @@ void bind_packer(const py::module_& module) {
       .def(py::init<py::handle, const Rules&>())
       .def("add_tensor", &Packer::add_tensor)
       .def("add_storage", &Packer::add_storage)
-      .def("add_block", &Packer::add_block)
-      .def("add_value", &Packer::add_value)
-      .def("copy_value", &Packer::copy_value)
       .def("write", &Packer::write)
       .def("before_user_code", &Packer::before_user_code)
       .def("settle", &Packer::settle)
@@ -131,6 +132,7 @@ void bind_packer(const py::module_& module) {
            })
       .def("let_go", &Packer::let_go)
       .def("whole_pickle", &Packer::whole_pickle)
+      .def("has_only_values", &Packer::has_only_values)
       .def("size", &Packer::size)
       .def_readonly("destination", &Packer::destination)
       .def_readonly("dtypes", &Packer::dtypes)

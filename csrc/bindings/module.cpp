@@ -74,9 +74,11 @@ PYBIND11_MODULE(_core, module) {
   module.def("has_peer", &os::has_peer);
   module.def("is_open_to_its_user", &os::is_open_to_its_user);
   bind_limits(module);
-  bind_plain_lists(module);
   bind_storages(module);
   bind_pool(module);
+  bind_types(module);
+  bind_arrays(module);
+  bind_survey(module);
   bind_packer(module);
   bind_pickler(module);
   bind_unpacker(module);

@@ -8,8 +8,6 @@
 namespace shmpool {
 namespace {
 
-constexpr const char* kStorages = "shmpool._torch.storage";
-
 // A longer envelope of a batch travels in a block, so that its record is always short.
 constexpr uint64_t kLongestInlineEnvelope = 1 << 10;
 
@@ -36,7 +34,10 @@ uint64_t distinct_bytes(const Strided& part) {
 
 // Nothing if the pool is full or out of reach, since the bytes can also travel in the pickle.
 Hold allocate_if_possible(Pool& pool, uint64_t size) try {
-  std::optional<Block> block = pool.allocate_ahead(size, 0, while_growing);
+  std::optional<Block> block = pool.allocate_ahead(size, 0, [](const auto& grow) {
+    grow();
+    housekeeping::start_if_grown();
+  });
   return block ? hold_of(std::move(*block)) : nullptr;
 } catch (const std::system_error&) {
   return nullptr;
@@ -74,6 +75,8 @@ bool Packer::add_tensor(py::handle tensor) {
 }
 
 void Packer::add_storage(py::handle storage) {
+  if (dtypes.empty())
+    dtypes.append(Torch::get().uint8);  // loading it makes a receiver import torch
   add(py::reinterpret_borrow<py::object>(storage),
       {.part = run_of({.offset = 0, .size = Torch::get().size(storage)}), .form = kStorageForm});
 }
@@ -100,7 +103,7 @@ void Packer::add_block(const BlockObject& object) {
 }
 
 // It does not ask for the format, which NumPy cannot give for dates.
-Packer::Buffer Packer::buffer_of(const py::buffer& value) {
+Packer::Buffer Packer::buffer_of(py::handle value) {
   Buffer buffer(new Py_buffer{});
   if (PyObject_GetBuffer(value.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
     throw py::error_already_set();
@@ -114,24 +117,24 @@ Strided Packer::elements_of(const Py_buffer& buffer) {
   return elements;
 }
 
-void Packer::add_value(const py::buffer& value) {
+bool Packer::add_value(py::handle value) {
+  static const Name pool_of("pool");
+  static const Name owner_of("owner");
   Buffer buffer = buffer_of(value);
   const Strided bytes{.offset = 0, .item_size = 1, .axes = {{.size = buffer->len, .stride = 1}}};
-  Origin& origin = origins_.emplace_back();
-  origin.value = std::move(buffer);
-  origin.views.push_back(&views_.emplace_back(View{.part = bytes, .form = kValueForm}));
-  unsettled_.push_back(&origin);
-}
-
-bool Packer::copy_value(const py::buffer& value, Pool& pool) {
-  const Buffer buffer = buffer_of(value);
-  Hold block = allocate_if_possible(pool, buffer->len);
+  if (rules_.for_batch) {
+    Origin& origin = origins_.emplace_back();
+    origin.value = std::move(buffer);
+    origin.views.push_back(&views_.emplace_back(View{.part = bytes, .form = kValueForm}));
+    unsettled_.push_back(&origin);
+    return true;
+  }
+  // Stock lets no other thread run while it pickles an array, so this keeps the GIL throughout.
+  auto& pool = pool_of.of(destination).cast<Pool&>();
+  const auto channel = from_bytes<Owner>(owner_of.of(destination).cast<std::string_view>());
+  Hold block = has_reader(pool, channel) ? allocate_if_possible(pool, buffer->len) : nullptr;
   if (!block) return false;
-  const Strided elements = elements_of(*buffer);
-  while_copying(buffer->len, [&] {
-    elements.gather(static_cast<const std::byte*>(buffer->buf), block->bytes().data());
-  });
-  const Strided bytes{.offset = 0, .item_size = 1, .axes = {{.size = buffer->len, .stride = 1}}};
+  elements_of(*buffer).gather(static_cast<const std::byte*>(buffer->buf), block->bytes().data());
   View* view = &views_.emplace_back(View{.part = bytes, .form = kValueForm});
   assign({&view, 1}).block = std::move(block);
   copied_bytes += buffer->len;
@@ -169,7 +172,7 @@ void Packer::share(Origin& origin) {
     assign(origin.views).block = std::move(block);
   } else {
     for (View* view : origin.views) view->source = kFirstFallback - std::ssize(fallback);
-    fallback.append(py::module_::import(kStorages).attr("reduce_as_torch_does")(storage));
+    fallback.append(Torch::get().reduce_as_torch_does(storage));
   }
   origin.views.clear();
 }
@@ -218,11 +221,10 @@ void Packer::plan_origin(Origin& origin, bool may_lend) {
   }
   const Torch& torch = Torch::get();
   const std::byte* address = torch.address(origin.storage);
-  const bool is_shared =
-      BlockObject::behind(origin.storage) != nullptr
-          ? !collate_blocks::find(address)
-          : is_true(torch.is_shared(origin.storage)) &&
-                !py::module_::import(kStorages).attr("torchs_kind")(origin.storage).is_none();
+  const bool is_shared = BlockObject::behind(origin.storage) != nullptr
+                             ? !collate_blocks::find(address)
+                             : is_true(torch.is_shared(origin.storage)) &&
+                                   !torch.kind_of_sharing(origin.storage).is_none();
   std::vector<std::pair<View*, Strided>> as_given;
   bool meets_a_copy = false;
   for (View* view : may_lend ? std::span<View*>() : origin.views) {

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "bindings/storages.h"
+#include "bindings/types.h"
 #include "views/strided.h"
 #include "worker_memory/collate_blocks.h"
 
@@ -36,14 +37,8 @@ inline constexpr int64_t kValueForm = -3;  // its one axis is its bytes
 
 // What all the messages of one sort have in common. It outlasts their packers.
 struct Rules {
-  py::object make_pickler;  // from the hooks write, reducer_override and buffer_callback
-  // From a type to three things: its plug-in or None; whether pickling or dropping one of its
-  // objects runs user code; and for an array, the protocol with which a small one reduces itself.
-  py::object way_of;
-  py::dict registered, copyreg;  // the reducers of multiprocessing and of pickle, by type
-  py::object token, same;        // what stands for a view in a pickle, and a function to wrap it in
-  uint64_t least_value;          // the bytes from which a value is worth a block
-  bool for_batch;  // then private tensors are copied, and copies wait for settle() or fill()
+  uint64_t least_value;  // the bytes from which a value is worth a block
+  bool for_batch;        // then private tensors are copied, and copies wait for settle() or fill()
 };
 
 class Packer : public std::enable_shared_from_this<Packer> {
@@ -58,15 +53,12 @@ class Packer : public std::enable_shared_from_this<Packer> {
   py::object is_in_band(py::handle buffer);
   py::object write(py::handle chunk);
 
-  // Each of these adds the next view. A value is any buffer, and arrives as its elements in C
-  // order. add_tensor() returns false if bytes, dtype, shape and strides do not describe the
-  // tensor. After its first call, reduce() adds such tensors without asking their plug-in.
+  // Each of these adds the next view. add_tensor() returns false if bytes, dtype, shape and strides
+  // do not describe the tensor. After its first call, reduce() adds such tensors without asking
+  // their plug-in.
   bool add_tensor(py::handle tensor);
   void add_storage(py::handle storage);
   void add_block(const BlockObject& object);
-  void add_value(const py::buffer& value);
-  // Copies the value now, or returns false if the pool has no room for it.
-  bool copy_value(const py::buffer& value, Pool& pool);
 
   // Has the destination call settle(), if there is anything for it to do.
   void before_user_code();
@@ -90,6 +82,7 @@ class Packer : public std::enable_shared_from_this<Packer> {
 
   // The pickle, if it names no view and is shorter than `limit`; otherwise None.
   [[nodiscard]] py::object whole_pickle(uint64_t limit) const;
+  [[nodiscard]] bool has_only_values() const;
   // The bytes of the message, less those that are shared.
   [[nodiscard]] uint64_t size() const { return own_bytes_ + envelope_size(); }
 
@@ -127,10 +120,15 @@ class Packer : public std::enable_shared_from_this<Packer> {
     Origin* origin = nullptr;
   };
 
-  static Buffer buffer_of(const py::buffer& value);
+  static Buffer buffer_of(py::handle value);
   static Strided elements_of(const Py_buffer& buffer);
   static const std::byte* start_of(const Source& source);
   py::object self() { return py::cast(shared_from_this()); }
+  py::object reduce_array(py::handle array);
+  py::object reduce_to_buffer(py::handle owner);
+  // A value is any buffer, and arrives as its elements in C order. Returns false if it must travel
+  // in the pickle, because the pool has no room or the channel no reader.
+  bool add_value(py::handle value);
   void add(py::object storage, View view);
   Source& assign(std::span<View* const> views, uint64_t base = 0);
   void plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base = 0);
@@ -147,6 +145,8 @@ class Packer : public std::enable_shared_from_this<Packer> {
 
   const Rules& rules_;
   py::handle tensor_type_;
+  py::object offered_;    // the one buffer whose owner is known not to mind arriving as a view
+  size_t views_met_ = 0;  // by the pickler
   uint64_t own_bytes_ = 0;
   std::list<View> views_;
   std::list<Origin> origins_;

@@ -1,20 +1,28 @@
 // Pickling an item into a packer. Most messages are short and have no view, and those must cost no
 // more than on stock. So picklers are reused, and their hooks are plain C functions.
 // Locking: the GIL.
+#include "bindings/arrays.h"
 #include "bindings/packer.h"
 
 namespace shmpool {
 namespace {
 
+// The function that counts an object's weak references, and the one that makes a pickler from the
+// hooks write, reducer_override and buffer_callback.
+py::handle count_weak_references, make_pickler;
+py::handle block_type;
+
+bool is_native(PyTypeObject* type) {
+  return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0;
+}
+
 bool is_watched(py::handle object) {
-  static py::handle count;  // no guard, for the reason that Torch::get() gives
-  if (!count) count = py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
-  return as_int(checked(PyObject_CallOneArg(count.ptr(), object.ptr()))) > 0;
+  return as_int(checked(PyObject_CallOneArg(count_weak_references.ptr(), object.ptr()))) > 0;
 }
 
 class Pickler {
  public:
-  explicit Pickler(const Rules& rules) {
+  Pickler() {
     static PyMethodDef write{
         .ml_name = "write", .ml_meth = hook<&Packer::write>, .ml_flags = METH_O, .ml_doc = nullptr};
     static PyMethodDef reduce{.ml_name = "reduce",
@@ -29,7 +37,7 @@ class Pickler {
     const auto bound = [&](PyMethodDef& method) {
       return checked(PyCFunction_NewEx(&method, self.ptr(), nullptr));
     };
-    const py::object pickler = rules.make_pickler(bound(write), bound(reduce), bound(is_in_band));
+    const py::object pickler = make_pickler(bound(write), bound(reduce), bound(is_in_band));
     dump_ = pickler.attr("dump");
     clear_memo_ = pickler.attr("clear_memo");
   }
@@ -74,7 +82,7 @@ py::object encode(py::handle item, py::handle destination, const Rules& rules, u
   constexpr uint64_t kLongestToReuse = 16 << 10;
   static Pickler* idle = nullptr;
   std::unique_ptr<Pickler> pickler(std::exchange(idle, nullptr));
-  if (!pickler) pickler = std::make_unique<Pickler>(rules);
+  if (!pickler) pickler = std::make_unique<Pickler>();
   const auto packer = std::make_shared<Packer>(destination, rules);
   pickler->dump(item, *packer);
   if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
@@ -84,36 +92,65 @@ py::object encode(py::handle item, py::handle destination, const Rules& rules, u
 
 }  // namespace
 
+// Each of the program's hooks is called as stock's pickler would call it.
 py::object Packer::reduce(py::handle object) {
-  static const Name reduce_by_user("reduce_by_user");
+  static const Name reduce_by_program("reduce_by_program");
   static const Name reduce_ex("__reduce_ex__");
-  static const Name nbytes("nbytes");
   auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
   if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
+  Types& types = *Types::known;
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  const bool is_class = PyType_Check(object.ptr());
   // A weak reference may have a callback, which is a finalizer.
-  if (rules_.for_batch && !met_user_code && !PyType_Check(object.ptr()) && is_watched(object))
-    before_user_code();
-  const py::handle type = py::type::handle_of(object);
-  if (type.is(tensor_type_) && add_tensor(object))
-    return py::make_tuple(rules_.same, py::make_tuple(rules_.token));
+  if (rules_.for_batch && !met_user_code && !is_class && is_watched(object)) before_user_code();
+  const auto as_view = [&] { return py::make_tuple(types.same, py::make_tuple(types.token)); };
+  if (as_object(type).is(tensor_type_) && add_tensor(object)) return as_view();
+  if (as_object(type).is(block_type)) {
+    add_block(object.cast<const BlockObject&>());
+    return as_view();
+  }
 
-  const py::object way = checked(PyObject_CallOneArg(rules_.way_of.ptr(), type.ptr()));
-  const py::handle plug_in = PyTuple_GetItem(way.ptr(), 0);
-  const bool is_users = rules_.for_batch && is_true(PyTuple_GetItem(way.ptr(), 1));
-  const py::handle small_protocol = PyTuple_GetItem(way.ptr(), 2);
-  const py::handle registered = PyDict_GetItem(rules_.registered.ptr(), type.ptr());
-  const bool has_reducer =
-      registered || PyDict_GetItem(rules_.copyreg.ptr(), type.ptr()) != nullptr;
-  if (is_users) before_user_code();
-  if (!small_protocol.is_none() && !has_reducer &&
-      std::cmp_less(as_int(nbytes.of(object)), rules_.least_value))
-    return reduce_ex.call(object, small_protocol);
-  if (!plug_in.is_none()) {
+  const bool has_hooks = rules_.for_batch && types.has_programs_hooks.of(type);
+  if (has_hooks) before_user_code();
+  if (const py::object plug_in = types.plug_in_of(type)) {
     if (py::object reduced = plug_in(self(), object); !reduced.is(declined)) return reduced;
   }
-  if (rules_.for_batch && (is_users || has_reducer))
-    return reduce_by_user.call(destination, self(), object);
-  return registered ? registered(object) : declined;
+  const py::object reducer = types.reducer_of(type);
+  if (!reducer) {
+    if (is_class) return declined;
+    if (array_base(type) != nullptr) {
+      if (py::object reduced = reduce_array(object)) return reduced;
+    } else if (native_base(type, "pyarrow.lib.Buffer") != nullptr && is_native(type)) {
+      return reduce_to_buffer(object);
+    }
+  }
+  if (rules_.for_batch && (has_hooks || reducer))
+    return reduce_by_program.call(destination, self(), object);
+  return reducer ? reducer(object) : reduce_ex.call(object, types.default_protocol);
+}
+
+// Null leaves the array to reduce itself.
+py::object Packer::reduce_array(py::handle array) {
+  static const Name nbytes("nbytes");
+  const py::handle type = py::type::handle_of(array);
+  const py::handle ndarray = as_object(array_base(Py_TYPE(array.ptr())));
+  const py::object size = type.is(ndarray) ? nbytes.of(array)  // a subclass may have its own
+                                           : nbytes.of(ndarray).attr("__get__")(array);
+  if (std::cmp_less(as_int(size), rules_.least_value)) return {};
+  const std::optional<ArrayForm> form = ArrayForm::of(array);
+  if (!form) return {};
+  if (form->is_kept) return reduce_to_buffer(array);
+  if (!form->dtype.is(form->plain.attr("dtype")) || !add_value(form->plain)) return {};
+  return py::make_tuple(
+      ndarray.attr("__new__"),
+      py::make_tuple(type, form->shape, form->dtype, Types::known->token, 0, form->strides));
+}
+
+py::object Packer::reduce_to_buffer(py::handle owner) {
+  py::object reduced = owner.attr("__reduce_ex__")(5);
+  offered_ = reduced[py::int_(1)][py::int_(0)];
+  if (!PyPickleBuffer_Check(offered_.ptr())) offered_ = {};
+  return reduced;
 }
 
 void Packer::before_user_code() {
@@ -121,19 +158,27 @@ void Packer::before_user_code() {
   if (!unsettled_.empty()) destination.attr("settle")(self());
 }
 
+// A buffer of the program's own stays in the pickle, since its owner may count on getting bytes.
 py::object Packer::is_in_band(py::handle buffer) {
-  if (buffer.is(rules_.token)) return py::bool_(false);
-  const py::object bytes = buffer.attr("raw")();
-  return py::bool_(py::len(bytes) < rules_.least_value ||
-                   !is_true(destination.attr("takes")(self(), bytes)));
+  if (buffer.is(offered_)) {
+    const py::object bytes = std::exchange(offered_, {}).attr("raw")();
+    if (py::len(bytes) < rules_.least_value || !add_value(bytes)) return py::bool_(true);
+  } else if (!buffer.is(Types::known->token)) {
+    return py::bool_(true);
+  }
+  if (++views_met_ != views_.size())
+    throw std::runtime_error("shmpool cannot send an array whose dtype holds a tensor or an array");
+  return py::bool_(false);
 }
 
 void bind_pickler(py::module_& module) {
+  count_weak_references =
+      py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
+  block_type = py::type::of<BlockObject>();
   py::class_<Rules>(module, "Rules")
-      .def(py::init<py::object, py::object, py::dict, py::dict, py::object, py::object, uint64_t,
-                    bool>())
-      .def_readonly("least_value", &Rules::least_value)
+      .def(py::init<uint64_t, bool>(), py::arg("least_value"), py::arg("for_batch") = false)
       .def_readonly("for_batch", &Rules::for_batch);
+  module.def("use_picklers", [](py::object make) { make_pickler = make.release(); });
   module.def("encode", &encode);
 }
 

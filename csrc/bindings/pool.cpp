@@ -81,7 +81,7 @@ void bind_owners(PoolClass& pool) {
            })
       .def("has_reader",
            [](Pool& self, std::string_view channel) {
-             return self.has_reader(from_bytes<Owner>(channel));
+             return has_reader(self, from_bytes<Owner>(channel));
            })
       .def("discard_messages",
            [](Pool& self, std::string_view owner) {

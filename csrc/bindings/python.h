@@ -94,6 +94,16 @@ T from_bytes(std::string_view bytes) {
   return value;
 }
 
+// Whether a message for this channel can be left in the pool. The pipe may live on without a
+// reader of its channel, through a descriptor that was duplicated.
+inline bool has_reader(Pool& pool, const Owner& channel) try {
+  return pool.has_reader(channel);
+} catch (const Shortage&) {
+  return false;
+} catch (const std::system_error&) {
+  return false;
+}
+
 // Where a process that has not attached a pool can fetch it.
 struct PoolAddress {
   uint64_t pool_id;
@@ -113,11 +123,13 @@ struct AddressedHandle {
 using PoolClass = py::class_<Pool, std::shared_ptr<Pool>>;
 
 void bind_limits(py::module_& module);
-void bind_plain_lists(py::module_& module);
 void bind_monitor(py::module_& module, PoolClass& pool);
 void bind_worker_memory(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_storages(py::module_& module);
+void bind_types(py::module_& module);
+void bind_arrays(const py::module_& module);
+void bind_survey(py::module_& module);
 void bind_pickler(py::module_& module);
 void bind_packer(const py::module_& module);
 void bind_unpacker(const py::module_& module);

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "bindings/types.h"
 #include "views/copy.h"
 #include "worker_memory/collate_blocks.h"
 
@@ -160,6 +161,13 @@ void bind_storages(py::module_& module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), std::ssize(bytes));
       });
 
+  module.def("describe_torch", [](const py::object& torch, const py::object& reduce,
+                                  const py::object& kind_of_sharing) {
+    Torch::known = new Torch{
+        .module = torch, .reduce_as_torch_does = reduce, .kind_of_sharing = kind_of_sharing};
+    Types::known->tensor_types =
+        py::make_tuple(torch.attr("Tensor"), torch.attr("nn").attr("Parameter"));
+  });
   module.def("lend_tensor", [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
     std::optional<Block> block = collate_blocks::lend(pool, size, spare, while_growing);
     return block ? tensor_on(hold_of(std::move(*block)), dtype) : py::none();
@@ -171,9 +179,6 @@ void bind_storages(py::module_& module) {
   module.def("keep_shared", [](py::handle storage) { return keep_shared(storage) != nullptr; });
   module.def("new_storage", [](Pool& pool, uint64_t size) {
     return storage_or_none(allocate_unless_bounded(pool, size));
-  });
-  module.def("copy_into", [](Pool& pool, py::handle storage) {
-    return storage_or_none(copy_of(pool, storage));
   });
   module.def("move_into", [](Pool& pool, py::handle storage) {
     return move_into(pool, storage).ptr() != nullptr;

@@ -11,12 +11,15 @@
 namespace shmpool {
 
 struct Torch {
-  // Imports torch. Never destroyed, because storages die after static objects do. Making it runs
-  // Python, so a static's own guard would deadlock with the GIL; two threads may both make one.
+  // Never destroyed, because storages die after static objects do. The package describes torch as
+  // soon as both are imported, so that nothing is imported on a message's way.
+  static inline const Torch* known = nullptr;
   static const Torch& get() {
-    static const Torch* torch = nullptr;
-    if (torch == nullptr) torch = new Torch;
-    return *torch;
+    if (known == nullptr)
+      throw std::runtime_error(
+          "shmpool cannot receive a tensor in this process, because it does not fit this release "
+          "of torch. Run `shmpool doctor` here.");
+    return *known;
   }
 
   [[nodiscard]] std::byte* address(py::handle storage) const {
@@ -28,7 +31,9 @@ struct Torch {
     return checked(PyObject_Vectorcall(frombuffer.ptr(), arguments.data(), 1, dtype_keyword.ptr()));
   }
 
-  py::object module = py::module_::import("torch");
+  py::object module;
+  // From a storage to how torch's own reducer sends it, and to how torch shares it, if it does.
+  py::object reduce_as_torch_does, kind_of_sharing;
   py::object tensor_type = module.attr("Tensor");
   py::object storage_type = module.attr("UntypedStorage");
   py::object is_shared = module.attr("_C").attr("StorageBase").attr("is_shared");

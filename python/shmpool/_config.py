@@ -95,6 +95,10 @@ def is_switched_off(name: str) -> bool:
     return variable(name).lower() in OFF[1:]
 
 
+def is_switched_on(name: str) -> bool:
+    return variable(name).lower() in _ON
+
+
 def unknown_variables() -> list[str]:
     """Those that look like settings and are none. SHMPOOL_TEST_* is for the project's own tests."""
     names = [name for name in os.environ if name.upper().startswith("SHMPOOL") and variable(name)]

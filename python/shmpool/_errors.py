@@ -1,11 +1,9 @@
-"""The words for running out of room, and telling a signal handler's exception from others."""
+"""The words for running out of room."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Callable, Iterator
 
 from . import _core
+from ._interrupts import ignoring as ignoring
 
 RAISE_MEMORY_LIMIT = (
     "raise the memory limit (docker run --memory, Kubernetes resources.limits.memory, Slurm --mem)"
@@ -61,8 +59,9 @@ def no_room(
         "host": f"the machine's memory of {left}. To make room, stop other programs or use a"
         " machine with more memory",
         "file_system": _full(directory),
-        "address_space": f"the pool's address space of {amount(bound)} has no gap that large. To"
-        " make room, raise ulimit -v",
+        "address_space": f"this process's address space limit of {amount(bound)} has"
+        f" {amount(shortage.room)} left. To make room, raise ulimit -v (RLIMIT_AS)",
+        "largest_pool": f"a pool spans {amount(bound)} on this machine, and has no gap that large",
         "file_size": f"the file size limit allows only {amount(bound)}. To make room, raise"
         " ulimit -f",
         "blocks": f"the pool's table is full, at its limit of {bound} live blocks. To make room,"
@@ -107,42 +106,3 @@ def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
         f"The program still holds {amount(held)} of batches, and {amount(in_flight)} more were in"
         f" flight. {remedy}"
     )
-
-
-def recurs(error: Exception, action: Callable[[], object]) -> bool:
-    """Whether `error`, which `action` has just raised, is its own and not a signal handler's.
-
-    Handlers run only on the main thread, so the action is tried again on another.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        return True
-    kinds = []
-
-    def retry() -> None:
-        try:
-            action()
-        except Exception as again:
-            kinds.append(type(again))
-
-    thread = threading.Thread(target=retry, name="shmpool", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # the interpreter is exiting, or there are too many threads
-        return True
-    thread.join()
-    return type(error) in kinds
-
-
-def raise_if_alarm(error: Exception) -> None:
-    """An alarm's handler often raises TimeoutError. That is an OSError, but it has no errno."""
-    if isinstance(error, OSError) and error.errno is None:
-        raise error
-
-
-@contextlib.contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """Like contextlib.suppress, but an alarm gets through."""
-    try:
-        yield
-    except kinds as error:
-        raise_if_alarm(error)

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -64,11 +65,12 @@ class Runtime:
         self.sharing_pool: _core.Pool | None = None
         self.in_worker = False  # or in a process forked from one
         self.torch_fits: bool | None = None  # None until torch is imported
-        self.messages_sealed = 0  # each can be read only once
         self.inherited_slots: list[object] = []
         # Set by the top layer, and called when the choice has changed or a pool has been attached.
         self.on_change: Callable[[], None] = lambda: None
         self._held: dict[Callable[[], bool], _core.Block] = {}
+        self.releasers: list[Callable[[], None]] = []  # each lets go of such blocks of its own
+        self._release_due = 0.0
         self._headrooms: dict[bool, _core.Headroom] = {}
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
@@ -92,9 +94,9 @@ class Runtime:
         return self.choice.settings or _config.resolve()
 
     def wants_log(self) -> bool:
-        with _errors.ignoring(ValueError):  # the first loader reports it
-            return self.settings().log
-        return False
+        """A malformed variable counts as off here. The first loader reports it."""
+        settings = self.choice.settings
+        return _config.is_switched_on("SHMPOOL_LOG") if settings is None else settings.log
 
     def headroom(self) -> _core.Headroom:
         settings = self.choice.settings
@@ -118,13 +120,20 @@ class Runtime:
 
     def hold_until(self, is_over: Callable[[], bool], block: _core.Block) -> None:
         """For a block that something can still read, which gives no sign when it goes."""
-        self.release_what_is_over()
+        self.release_what_is_over(if_due=True)
         self._held[is_over] = block
 
-    def release_what_is_over(self) -> None:
+    def release_what_is_over(self, if_due: bool = False) -> None:
+        """With `if_due`, all such calls together take at most a twentieth of the time."""
+        began = time.monotonic()
+        if if_due and began < self._release_due:
+            return
+        for release in self.releasers:
+            release()
         for is_over in list(self._held):
             if is_over():
                 self._held.pop(is_over, None)
+        self._release_due = began + 20 * (time.monotonic() - began)
 
     def forget_closed_pools(self) -> None:
         """A process that has closed all its descriptors starts afresh. Its tensors stay valid."""
@@ -169,8 +178,8 @@ class Runtime:
 
     def open_sharing_pool(self) -> _core.Pool | None:
         """None if there can be none, as under a tiny ulimit -f. Torch's own way may still work."""
-        self.forget_closed_pools()
-        if self.sharing_pool is None:
+        if self.sharing_pool is None or not self.sharing_pool.is_open():
+            self.forget_closed_pools()
             with self._lock, _errors.ignoring(_core.Shortage, OSError):
                 self.sharing_pool = self.sharing_pool or _core.Pool.create(
                     self.headroom(), _core.Sizes(0, None), False, None, IDLE_SECONDS

@@ -4,7 +4,6 @@ import builtins
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -53,36 +52,6 @@ def test_executor_fails_unpicklable_tasks_on_its_feeders_thread(count):
         assert threads == {"QueueFeederThread"}
 
     in_fork(job, seconds=100)
-
-
-class Signalling:
-    def __init__(self, times):
-        self.times = times
-
-    def __reduce__(self):
-        self.times -= 1
-        if self.times >= 0:
-            signal.raise_signal(signal.SIGUSR1)
-        return int, ()
-
-
-@pytest.mark.usefixtures("pool")
-@pytest.mark.parametrize("times", [1, 9])
-@pytest.mark.parametrize("kind", [TimeoutError, TypeError])
-def test_handlers_exception_during_a_put_reaches_the_caller(kind, times):
-    def job():
-        def handler(signum, frame):
-            del signum, frame
-            raise kind("time is up")
-
-        signal.signal(signal.SIGUSR1, handler)
-        queue = FORK.Queue(1)
-        with pytest.raises(kind, match="time is up"):
-            queue.put([pattern(1), Signalling(times)])
-        queue.put_nowait(pattern(2))
-        assert holds(receive(queue), 2)
-
-    assert in_fork(job) == ""
 
 
 def put_first_from_two_threads():

@@ -6,7 +6,9 @@ import multiprocessing
 import multiprocessing.pool
 import os
 import signal
+import sys
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import pytest
 from forked import FORK, Warnings, in_fork
@@ -55,6 +57,26 @@ def test_death_is_warned_of_with_its_pid_and_cause(method):
     assert "got SIGKILL" in killed and "OOM killer is ruled out" in killed
     assert "SIGABRT" in aborted and "failed an assertion" in aborted
     assert "exited with status 3" in exited
+
+
+@pytest.mark.parametrize(
+    "task", [(sys.exit, 1), (sys.exit, "why"), (sys.exit,), (os._exit, 1)], ids=str
+)
+def test_task_that_exits_is_warned_of(task):
+    [warning] = warnings_after(task)
+    assert f"exited with status {len(task) - 1}" in warning and "is lost" in warning
+
+
+@pytest.mark.parametrize(("task", "cause"), [(get_killed, "got SIGKILL"), (abort, "SIGABRT")])
+def test_broken_executor_names_the_pid_and_the_cause(task, cause):
+    shmpool.enable(size="4MiB")
+    with ProcessPoolExecutor(1, FORK) as executor:
+        pid = executor.submit(os.getpid).result(30)
+        futures = [executor.submit(time.sleep, 0.1), *(executor.submit(task) for _ in range(4))]
+        errors = [future.exception(30) for future in futures[1:]]
+    for error in errors:
+        assert type(error) is BrokenProcessPool and "terminated abruptly" in str(error)
+        assert str(error).count(f"process {pid} ") == 1 and cause in str(error)
 
 
 def test_oom_kill_is_explained_and_is_not_blamed_for_the_next_death(machine):

@@ -34,7 +34,7 @@ from carriers import (
     task_pool,
     too_large,
 )
-from support import MIB, ROOT, pattern, python, wait_until
+from support import MIB, ROOT, Unloadable, pattern, python, wait_until
 
 both_kinds = pytest.mark.parametrize("kind", ["Pool", "executor"])
 replaces_processes = pytest.mark.skipif(
@@ -233,6 +233,36 @@ def test_other_pickling_errors_fail_one_task_as_on_stock(pool, kind):
         with pytest.raises(MaybeEncodingError if kind == "Pool" else TypeError, match="pickle"):
             run(unpicklable)
         assert holds(run(small, 2), 2)
+
+
+class TwoPartError(Exception):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+
+
+def raise_two_part_error(size):
+    raise TwoPartError(404, "no such shard" + " " * size)
+
+
+@both_kinds
+@pytest.mark.parametrize("size", [0, MIB])
+def test_exception_that_cannot_be_unpickled_fails_only_its_task(pool, kind, size):
+    with task_pool(kind) as run:
+        with pytest.raises(RuntimeError, match="could not unpickle") as caught:
+            run(raise_two_part_error, size)
+        assert "TwoPartError: 404: no such shard" in str(caught.value)
+        assert "in raise_two_part_error" in str(caught.value)
+        with pytest.raises(ZeroDivisionError):
+            run(divmod, 1, 0)
+        assert run(abs, -3) == 3
+
+
+@pytest.mark.parametrize("task", [(Unloadable,), (id, Unloadable())], ids=["result", "argument"])
+def test_pool_does_not_hang_on_what_it_cannot_unpickle(pool, task):
+    with task_pool("Pool") as run:
+        with pytest.raises(ValueError, match="not a number"):
+            run(*task)
+        assert run(abs, -3) == 3
 
 
 def large_from_numpy():

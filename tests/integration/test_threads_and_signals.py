@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -142,6 +143,43 @@ def test_handlers_exception_while_a_batch_is_opened_comes_at_once_and_loses_no_b
         assert caught.value is error
         for index, (first, _, last) in zip(range(6), batches, strict=True):
             assert torch.equal(first, pattern(index)) and torch.equal(last, pattern(-index))
+
+    in_fork(job)
+
+
+class CountsItsArrivals:
+    arrivals = 0
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __setstate__(self, state):
+        CountsItsArrivals.arrivals += 1
+        signal.setitimer(signal.ITIMER_REAL, 0.05 * bool(state["seconds"]))
+        time.sleep(state["seconds"])
+        raise OSError("this has no errno, and is no alarm")
+
+
+class Ringer:
+    def __call__(self, *_):
+        raise Alarm
+
+    ring = __call__
+
+
+@pytest.mark.parametrize(
+    "handler", [ring, functools.partial(ring, 1), Ringer(), Ringer().ring], ids=type
+)
+def test_alarm_during_a_slow_unpickle_comes_at_once_and_no_hook_runs_twice(handler):
+    def job():
+        shmpool.enable(size="4MiB")
+        signal.signal(signal.SIGALRM, handler)
+        batches = iter(items(lambda index: CountsItsArrivals(600 * index), 2))
+        with pytest.raises(OSError, match="no errno"):
+            next(batches)
+        with pytest.raises(Alarm) as caught:
+            next(batches)
+        assert CountsItsArrivals.arrivals == 2 and caught.value.args == ()
 
     in_fork(job)
 

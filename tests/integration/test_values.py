@@ -153,11 +153,11 @@ def test_large_pickle_skips_the_pipe(make):
 def test_no_write_crosses_between_sender_receivers_and_a_fork(kind):
     (reader, writer), mine = channel(kind), numbers()
     send(writer, mine)
-    mine += 1
     first = receive(reader)
+    mine += 1
     send(writer, first)
-    first += 2
     second = receive(reader)
+    first += 2
     finish(lambda: (first.fill(-1), second.fill(-1)))
     assert [int(each[0]) for each in (mine, first, second)] == [1, 2, 0]
     assert np.array_equal(second, numbers())
@@ -184,38 +184,60 @@ def test_values_with_no_channel_stay_in_the_pickle():
     assert usage.bytes() == 0
 
 
-def test_message_that_is_loaded_twice_gives_an_error_and_never_other_bytes():
+@pytest.mark.parametrize(
+    "item", [numbers(), numbers().tobytes(), {"a": numbers(), "b": numbers(3)}], ids=type
+)
+def test_bytes_of_a_message_are_an_ordinary_pickle(item):
+    usage, (reader, writer) = Usage(), FORK.Pipe()
+    writer.send(item)
+    data = reader.recv_bytes()
+    writer.send(item)
+    room = bytearray(3 * MIB)
+    assert room[: reader.recv_bytes_into(room)] == data
+    assert type(data) is bytes and b"shmpool" not in data and usage.bytes() == 0
+    reuse_free_blocks()
+    for _ in range(2):
+        np.testing.assert_equal(pickle.loads(data), item)
+    writer.send(item)
+    with pytest.raises(OSError, match="bad message length"):
+        reader.recv_bytes(MIB // 2)
+
+
+def test_reading_bytes_calls_nothing_that_they_name(tmp_path):
     reader, writer = FORK.Pipe()
     writer.send(numbers())
-    data = reader.recv_bytes()
-    assert np.array_equal(pickle.loads(data), numbers())
-    writer.send(numbers(5))
-    with pytest.raises(RuntimeError, match="read before"):
-        pickle.loads(data)
+    start = os.read(reader.fileno(), MIB)[4:64].partition(b"receive_values")[0]
+    data = start + b"receive_values\x94\x93cos\nmkdir\nV%s\n\x85R." % bytes(tmp_path / "made")
+    writer.send_bytes(data)
+    assert reader.recv_bytes() == data and not (tmp_path / "made").exists()
 
 
 @pytest.mark.parametrize("kind", ["Pipe", "one-way Pipe", "SimpleQueue"])
-@pytest.mark.parametrize(("size", "most"), [(4 * MIB, 80 * MIB), (100 * MIB, 101 * MIB)])
-def test_slow_reader_holds_the_sender_back(kind, size, most):
-    usage, (reader, writer) = Usage(), channel(kind)
-    count, array = 2 * most // size + 1, np.ones(size, np.uint8)
-    with running(lambda: [send(writer, array) for _ in range(count)]) as child:
-        wait_until(lambda: usage.bytes() >= size)
+@pytest.mark.parametrize("size", [MIB, 20 * MIB])
+def test_pipe_takes_two_large_messages_and_then_holds_the_sender_back(kind, size):
+    (reader, writer), done, array = channel(kind), FORK.RawValue("i"), np.ones(size, np.uint8)
+
+    def send_all():
+        for done.value in range(8):
+            send(writer, array)
+
+    with running(send_all) as child:
+        wait_until(lambda: done.value >= 2)
         wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_SLEEPING)
         time.sleep(0.2)
-        assert usage.bytes() <= most
-        assert [int(receive(reader)[-1]) for _ in range(count)] == [1] * count
+        assert done.value == 2
+        assert [int(receive(reader)[-1]) for _ in range(8)] == [1] * 8
 
 
 def test_imap_does_not_run_far_ahead_of_its_processes():
     usage, gate = Usage(), FORK.Event()
     with FORK.Pool(1, gate.wait) as pool:
-        lengths = pool.imap(len, (np.ones(4 * MIB, np.uint8) for _ in range(40)))
-        wait_until(lambda: usage.bytes() >= 32 * MIB)
+        lengths = pool.imap(len, (np.ones(4 * MIB, np.uint8) for _ in range(12)))
+        wait_until(lambda: usage.bytes() >= 8 * MIB)
         time.sleep(0.3)
-        assert usage.bytes() <= 80 * MIB
+        assert usage.bytes() <= 13 * MIB
         gate.set()
-        assert list(lengths) == [4 * MIB] * 40
+        assert list(lengths) == [4 * MIB] * 12
 
 
 @pytest.mark.parametrize(("kind", "size"), [("Pipe", 150_000), ("one-way Pipe", 60_000)])

@@ -1,10 +1,16 @@
-"""The warning that a process of a ``multiprocessing.Pool`` has died. The Pool does as on stock."""
+"""Why a process of a ``multiprocessing.Pool`` or a ``ProcessPoolExecutor`` has died.
+
+A Pool gets a warning, and goes on as on stock. An executor's own error gets the cause.
+"""
 
 import contextlib
 import signal
+import threading
 import time
 import weakref
 from collections.abc import Callable
+from multiprocessing import connection
+from multiprocessing import pool as pools
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -22,6 +28,7 @@ class _Watched(weakref.WeakKeyDictionary[BaseProcess, int | None]):
 
     def __init__(self) -> None:
         super().__init__()
+        self.retiring = weakref.WeakSet[BaseProcess]()  # they exit with 0 after their last task
         self._warnings, self._warned_at = 0, 0.0
 
     def may_warn(self) -> bool:
@@ -32,9 +39,56 @@ class _Watched(weakref.WeakKeyDictionary[BaseProcess, int | None]):
         return True
 
 
-def note_start(process: BaseProcess) -> None:
-    if "PoolWorker" in process.name and _is_on():
-        runtime.part(_Watched)[process] = oom_kills()
+def note_start(process: Any) -> None:
+    is_executors = getattr(getattr(process, "_target", None), "__name__", "") == "_process_worker"
+    if is_executors or ("PoolWorker" in process.name and _is_on()):
+        watched = runtime.part(_Watched)
+        watched[process] = oom_kills()
+        if not is_executors and any(getattr(process, "_args", ())[4:5]):  # maxtasksperchild
+            watched.retiring.add(process)
+
+
+def explaining_deaths(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def terminate_broken(self: Any, *args: Any, **kwargs: Any) -> None:
+        """The executor's own thread calls this. An exception would leave its tasks pending."""
+        words = ""
+        with contextlib.suppress(Exception):
+            words = _explain_break(list(self.processes.values())) if runtime.choice.queues else ""
+            for work in list(self.pending_work_items.values()) if words else ():
+                work.future = _Explained(work.future, words)
+        stock(self, *args, **kwargs)
+        if words and (executor := self.executor_reference()) is not None:
+            executor._broken += words
+
+    return terminate_broken
+
+
+class _Explained:
+    """Stands in for a future while its executor breaks."""
+
+    def __init__(self, future: Any, words: str) -> None:
+        self._future, self._words = future, words
+
+    def set_exception(self, error: BaseException) -> None:
+        if self._words not in str(error):  # older Pythons give all the futures one exception
+            error.args = (f"{error}{self._words}",)
+        self._future.set_exception(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._future, name)
+
+
+def _explain_break(processes: list[BaseProcess]) -> str:
+    ended = connection.wait([each.sentinel for each in processes], 0)
+    pids = [each.pid or 0 for each in processes if each.sentinel not in ended]
+    words = ""
+    for process in processes:
+        if process.sentinel in ended:
+            process.join(1)
+            if (code := process.exitcode) is not None:
+                name, before = f"process {process.pid}", runtime.part(_Watched).get(process)
+                words += f"\nshmpool: {deaths.cause_of(name, code, before, pids, of_loader=False)}"
+    return words
 
 
 def warning_of_deaths(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,11 +113,21 @@ def _is_on() -> bool:
         return False
 
 
+def _is_terminated_soon() -> bool:
+    """A Ctrl-C ends every process with status 1, and then the program most often ends the Pool."""
+    thread: Any = threading.current_thread()
+    deadline = time.monotonic() + 0.2
+    while thread._state != pools.TERMINATE and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return bool(thread._state == pools.TERMINATE)
+
+
 def _warn(process: BaseProcess, survivors: list[BaseProcess]) -> None:
     watched, code = runtime.part(_Watched), process.exitcode
     before = watched.pop(process)
-    # With status 1 it has printed an exception, which is most often a KeyboardInterrupt.
-    if code is None or code in (0, 1) or not watched.may_warn():
+    if code is None or (code == 0 and process in watched.retiring):
+        return
+    if not watched.may_warn() or (code == 1 and _is_terminated_soon()):
         return
     name, pids = f"{process.name} (pid {process.pid})", [each.pid or 0 for each in survivors]
     _log.logger.warning(

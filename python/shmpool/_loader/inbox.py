@@ -10,8 +10,9 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper
 
-from .. import _errors, _log
+from .. import _log
 from .._diagnostics.activity import Cost
+from .._interrupts import is_interrupt
 from .._runtime import runtime
 from .._transport import codec
 from . import records
@@ -100,7 +101,7 @@ class Inbox:
         try:
             item = self._open(record)
         except Exception as error:
-            if not _errors.recurs(error, lambda: self._open(record)):
+            if is_interrupt(error):
                 raise
             where = f"while receiving a batch from DataLoader worker process {worker_id}"
             failure = ExceptionWrapper(where=where)

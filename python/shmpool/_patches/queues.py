@@ -1,6 +1,6 @@
 """The patches that make pipes, queues and pools of processes use the pool."""
 
-from .._queues import parcels, pipes, pool_threads, queues
+from .._queues import feeder, pipes, pool_threads, queues
 from .patch import Patch, within
 
 _CONNECTION = "multiprocessing.connection:"
@@ -9,12 +9,11 @@ _PUT = "_closed _sem _notempty _thread _start_thread _buffer"
 
 PATCHES = (
     Patch(
-        "multiprocessing.reduction:ForkingPickler.dumps",
-        parcels.unwrapping,
-        "Passes on a message that is encoded already.",
+        _CONNECTION + "Pipe",
+        pipes.with_channels,
+        "Opens the pipe's channels.",
         ("multiprocessing.reduction:ForkingPickler._extra_reducers",),
     ),
-    Patch(_CONNECTION + "Pipe", pipes.with_channels, "Opens the pipe's channels."),
     Patch(
         _CONNECTION + "Connection.send",
         pipes.sending,
@@ -23,9 +22,10 @@ PATCHES = (
         only="_check_closed _check_writable _send_bytes _ForkingPickler",
     ),
     Patch(
-        _CONNECTION + "Connection.recv_bytes",
+        _CONNECTION + "Connection._recv_bytes",
         pipes.receiving_bytes,
-        "Keeps a message's blocks for as long as its bytes are kept.",
+        "Gives a program that reads a message as bytes an ordinary pickle, with its values in it.",
+        ("sys:_getframe",),
     ),
     Patch(
         _CONNECTION + "Connection._close",
@@ -41,14 +41,13 @@ PATCHES = (
     Patch(
         _QUEUE + ".put",
         queues.putting,
-        "Encodes the item on the caller's thread, so that a shortage is raised there.",
+        "Writes a plain item itself if the feeder is idle, and otherwise moves its tensors.",
         (
             "multiprocessing.queues:_ForkingPickler",
             _CONNECTION + "_WaitSelector",
             *within("multiprocessing.synchronize:Semaphore#", "_semlock"),
             *within("threading:Condition#", "_lock _waiters"),
             *within(_QUEUE + ".", "_start_thread _feed _on_queue_feeder_error"),
-            _QUEUE + "._feed#IndexError",
             *within(_QUEUE + "#", f"_reader _writer _wlock _close _is_zero {_PUT}"),
         ),
         only=_PUT,
@@ -61,6 +60,12 @@ PATCHES = (
         only=f"{_PUT} _cond _unfinished_tasks",
     ),
     Patch(
+        _QUEUE + "._feed",
+        feeder.feeding,
+        "Has the feeder thread encode each item for the channel.",
+        within(_QUEUE + "._feed#", "_ForkingPickler send_bytes onerror"),
+    ),
+    Patch(
         "multiprocessing.queues:SimpleQueue.put",
         queues.simple_putting,
         "Encodes the item for the channel.",
@@ -69,6 +74,7 @@ PATCHES = (
             *within("concurrent.futures.process:", "_process_worker _CallItem#work_id"),
             "concurrent.futures.process:_ResultItem#work_id",
         ),
+        only="_ForkingPickler _wlock _writer",
     ),
 )
 

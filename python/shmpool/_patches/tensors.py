@@ -1,6 +1,6 @@
 """The patches that put torch's storages in a pool. The pool cannot be on without them."""
 
-from .._torch import MOVES_ONLY_IF_UNSEEN, storage, tensors
+from .._torch import storage, tensors
 from .patch import Patch, within
 
 _STORAGE = "torch:UntypedStorage."
@@ -39,19 +39,14 @@ PATCHES = (
         "Does the same for the `file_system` strategy.",
     ),
     Patch(
-        "torch:Tensor.share_memory_",
-        storage.moving_tensor_first,
-        "Before torch 2.12 only: gives a tensor a pool's storage, if nothing else sees its own.",
-        ("torch:_C._storage_Use_Count",),
-        MOVES_ONLY_IF_UNSEEN,
-    ),
-    Patch(
         _REDUCTIONS + "reduce_tensor",
         tensors.tensor_reducer,
-        "Keeps the values of a conjugate view. Before torch 2.12, it also moves the tensor first.",
+        "Keeps the values of a conjugate view.",
         (
             "multiprocessing.reduction:ForkingPickler._extra_reducers",
-            *within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
+            *within(
+                "torch:", "_neg_view _C._len_torch_dispatch_stack _tensor._rebuild_from_type_v2"
+            ),
             *within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
         ),
     ),

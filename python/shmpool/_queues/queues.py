@@ -1,21 +1,28 @@
-"""Queues that pickle on the caller's thread.
+"""The patches to ``Queue``, ``JoinableQueue`` and ``SimpleQueue``.
 
-Stock queues pickle on a feeder thread. There an error reaches nobody, and a tensor would move while
-its owner goes on writing to it. Here the feeder only writes what does not fit the pipe at once.
+On stock, `put` leaves an item to a feeder thread, which pickles and writes it, at once or much
+later. That stays so, and the feeder encodes the item into the pool. Only for a plain item does
+`put` do part of the work itself, because there no program can tell:
+
+- If the feeder is idle, `put` encodes and writes the item, which spares waking a thread.
+- Otherwise it moves the item's tensors into the pool. So a shortage is raised to its caller, and no
+  later write to a tensor is lost in the move. Values wait by reference.
 """
 
 import functools
 import queue
-import selectors
 import sys
 import time
 from collections.abc import Callable
 from multiprocessing import connection, queues
 from typing import Any
 
-from .. import _core, _descriptor, _errors
-from . import parcels, pipes
-from .parcels import Failure, Parcel, Pickled
+from .. import _core, _descriptor
+from .._errors import OutOfSharedMemoryError
+from .._interrupts import is_interrupt
+from .._transport import plain
+from . import feeder, messages, pipes
+from .messages import EncodedItem, Pickled
 
 _queues: Any = queues  # for their private names
 _Queue = _queues.Queue
@@ -29,13 +36,14 @@ def putting(stock: Callable[..., Any]) -> Callable[..., Any]:
         if is_finalizing():
             if self._close is not None:  # stock's feeder would exist, and none can start any more
                 self._start_thread = lambda: None
-        elif not self._closed and _pickles_as_stock(type(self)):
-            if self._sem._semlock._is_zero():
+        elif not self._closed:
+            if self._sem._semlock._is_zero() and _may_do_early(self):
                 timeout = _wait_for_slot(self, block, timeout)
-            parcel = _wrap(self, obj)
-            if _put_at_once(self, parcel):
-                return
-            obj = Pickled(parcel) if isinstance(parcel, bytes) else parcel
+            tensors = plain.tensors_if_plain(obj)
+            if tensors is not None and (tensors or _is_idle(self)) and _may_do_early(self):
+                obj = _do_early(self, obj, tensors)
+                if isinstance(obj, EncodedItem | Pickled) and _write_if_idle(self, obj):
+                    return
         stock(self, obj, block, timeout)
 
     return put
@@ -46,84 +54,83 @@ def simple_putting(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def put(self: Any, obj: object) -> None:
         channel = None if is_finalizing() else pipes.channel_of(self._writer)
-        if channel is None or not parcels.may_replace(_queues._ForkingPickler):
+        if channel is None or not messages.may_replace(_queues._ForkingPickler):
             stock(self, obj)
             return
         try:
-            parcel = parcels.wrap(obj, channel)
-        except _errors.OutOfSharedMemoryError as error:
-            if channel.substitute is None:
+            encoded = messages.encode(obj, channel)
+        except OutOfSharedMemoryError as error:
+            if channel.guard is None:
                 raise
-            # Or a Pool's result would arrive as a MaybeEncodingError.
-            parcel = parcels.wrap(channel.substitute(obj)(error), channel)
-        if isinstance(parcel, Parcel):
-            pipes.write(stock, self, parcel, channel)
-        else:
-            stock(self, Pickled(parcel))
+            # A Pool would otherwise report the shortage as a MaybeEncodingError.
+            encoded = messages.encode(channel.guard.failed(obj, error), channel)
+        with self._wlock:
+            if isinstance(encoded, bytes):
+                self._writer.send_bytes(encoded)
+            else:
+                pipes.write(self._writer, encoded, channel)
 
     return put
 
 
-def _pickles_as_stock(kind: Any) -> bool:
+def _may_do_early(self: Any) -> bool:
     """A subclass with a feeder of its own, such as loky's, pickles in its own way."""
+    kind = type(self)
     has_stock_feeder = kind._start_thread is _Queue._start_thread and kind._feed is _Queue._feed
-    return has_stock_feeder and parcels.may_replace(_queues._ForkingPickler)
+    return has_stock_feeder and messages.may_replace(_queues._ForkingPickler)
+
+
+def _is_idle(self: Any) -> bool:
+    return self._thread is None or (not self._buffer and bool(self._notempty._waiters))
 
 
 def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | None:
-    """So that an item which is refused is not copied first. Returns the time that is left."""
+    """Waits first, so that an item which is refused is not copied. Returns the time left."""
     began = time.monotonic()
     if not _core.wait_for_slot(self._sem._semlock, block, timeout):
         raise queue.Full
     return timeout and max(0, timeout - (time.monotonic() - began))
 
 
-def _wrap(self: Any, item: object) -> bytes | Parcel | Failure:
-    channel, hook = pipes.channel_of(self._writer), self._on_queue_feeder_error
+def _do_early(self: Any, item: object, tensors: list[Any]) -> object:
+    """Returns the encoded item, or the item itself if it is left to the feeder."""
     try:
-        return parcels.wrap(item, channel)
-    except _errors.OutOfSharedMemoryError as error:
-        if hook is _Queue._on_queue_feeder_error:
-            raise  # but an executor's put must not
-        return Failure(functools.partial(_report, self._sem, hook, error, item))
+        if _is_idle(self):
+            encoded = messages.encode(item, pipes.channel_of(self._writer))
+            return Pickled(encoded) if isinstance(encoded, bytes) else encoded
+        for tensor in tensors:
+            tensor.untyped_storage().share_memory_()
+    except OutOfSharedMemoryError:
+        if self._on_queue_feeder_error is _Queue._on_queue_feeder_error:
+            raise  # but an executor's put must not, and its feeder will fail that one task
     except Exception as error:
-        if not _errors.recurs(error, functools.partial(parcels.wrap, item, channel)):
+        # The feeder meets the same error and reports it as on stock, or has the deeper stack.
+        if is_interrupt(error):
             raise
-        return Failure(functools.partial(_report, self._sem, hook, error, item))
+    return item
 
 
-def _report(slots: Any, hook: Callable[..., None], error: Exception, item: object) -> None:
-    """On the feeder's thread, as on stock. An executor's hook may wait for the caller of put."""
-    slots.release()
-    try:
-        raise error
-    except Exception:
-        hook(error, item)
-    finally:
-        error.__traceback__ = None  # its frames refer to it, and to the item
-
-
-def _put_at_once(self: Any, parcel: bytes | Parcel | Failure) -> bool:
-    """Waking the feeder costs about as much as all the rest. It must be idle, to keep the order."""
-    if isinstance(parcel, Failure) or type(self._writer) is not connection.Connection:
+def _write_if_idle(self: Any, encoded: EncodedItem | Pickled) -> bool:
+    """The feeder must be idle throughout, so that the items keep their order."""
+    if type(self._writer) is not connection.Connection:
         return False
     lock = self._notempty._lock
     taken: list[bool] = []
     try:
         # In one step of the interpreter. From Python 3.14, a Ctrl-C in `with` can leave it locked.
         taken += map(lock.acquire, [True])
-        if self._thread is None or (not self._buffer and self._notempty._waiters):
-            if _write(self, parcel.seal() if isinstance(parcel, Parcel) else parcel):
-                return True
-            if isinstance(parcel, Parcel):
-                parcel.unseal()
+        if not _is_idle(self):
+            return False
+        if isinstance(encoded, Pickled):
+            return _write(self, encoded.data)
+        if feeder.must_wait(self._writer, encoded):
+            return False
+        if not (is_written := _write(self, feeder.commit(encoded))):
+            encoded.withdraw()
+        return is_written
     finally:
         if taken:
             lock.release()
-    if isinstance(parcel, Parcel):
-        # A sender may exit without its backlog, which must then not belong to the channel yet.
-        parcel.before_sealing = functools.partial(_wait_for_room, self._writer)
-    return False
 
 
 def _write(self: Any, data: bytes) -> bool:
@@ -138,12 +145,6 @@ def _write(self: Any, data: bytes) -> bool:
         self._close = functools.partial(_close_both, self._reader, self._writer)
         _descriptor.keep_pipe_open(self)
     return True
-
-
-def _wait_for_room(writer: Any) -> None:
-    with connection._WaitSelector() as selector:  # type: ignore[attr-defined]
-        selector.register(writer, selectors.EVENT_WRITE)
-        selector.select()
 
 
 def _close_both(reader: Any, writer: Any) -> None:

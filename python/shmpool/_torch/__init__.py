@@ -5,5 +5,3 @@ import torch
 
 # Before torch 2.12, a storage cannot be given other memory while its tensors stay as they are.
 MOVES_IN_PLACE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-# A tensor can still be given another storage, where torch can tell that it is the only user.
-MOVES_ONLY_IF_UNSEEN = not MOVES_IN_PLACE and hasattr(torch._C, "_storage_Use_Count")

@@ -4,7 +4,6 @@ A storage that no pool can take falls back to torch's own way, with a file for e
 """
 
 import shutil
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from torch.multiprocessing import reductions
 from .. import _core, _errors
 from .._errors import SHARE
 from .._runtime import runtime
-from . import MOVES_IN_PLACE, MOVES_ONLY_IF_UNSEEN
+from . import MOVES_IN_PLACE
 
 Storage = torch.UntypedStorage
 
@@ -85,7 +84,6 @@ def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
 
 
 def reduce_as_torch_does(storage: Storage) -> Any:
-    runtime.messages_sealed += 1
     # Torch would copy it to a descriptor, and cut it off from those who have it by name.
     if runtime.choice.on and storage.device == _CPU and torchs_kind(storage) == "name":
         name = storage._share_filename_cpu_()
@@ -93,32 +91,6 @@ def reduce_as_torch_does(storage: Storage) -> Any:
         reductions.shared_cache[name[1]] = reductions.StorageWeakRef(storage)
         return reductions.rebuild_storage_filename, (type(storage), *name)
     return runtime.originals["torch.multiprocessing.reductions:reduce_storage"](storage)
-
-
-def move_if_unseen(tensor: torch.Tensor) -> None:
-    """Before torch 2.12: give a tensor a pool storage, if nothing else can see its old one."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf:
-        return
-    if not (runtime.choice.moves_tensors and tensor.is_cpu and tensor.layout is torch.strided):
-        return
-    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
-        return
-    storage, unseen = tensor.untyped_storage(), torch.empty(1, device=_CPU)
-    reference = unseen.untyped_storage()
-    if _can_stay(storage) or _core.block_of(storage) is not None:
-        return
-    # It must have no more users, in C++ or in Python, than the storage of a new tensor has.
-    count = torch._C._storage_Use_Count
-    if count(storage._cdata) > count(reference._cdata):
-        return
-    if sys.getrefcount(storage) > sys.getrefcount(reference):
-        return
-    if (pool := runtime.open_sharing_pool()) is not None:
-        moved = _shared(_core.copy_into, pool, storage)
-        if moved is not None:
-            form = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = view_of(moved, *form)
 
 
 def new_shared(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,14 +118,6 @@ def share_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
             if pool is not None and _shared(_core.move_into, pool, self):
                 return self
         return stock(self, *args, **kwargs)
-
-    return share_memory_
-
-
-def moving_tensor_first(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def share_memory_(tensor: torch.Tensor) -> Any:
-        move_if_unseen(tensor)
-        return stock(tensor)
 
     return share_memory_
 
@@ -210,8 +174,3 @@ def _require_room_for_a_file(size: int, way_out: str) -> None:
             f" /dev/shm has {_errors.amount(free)} free of {_errors.amount(total)}. To make room,"
             f" enlarge it (docker run --shm-size), or {way_out}, so that the pool is used."
         )
-
-
-# Torch imports a name at its first set_(), in a way that deadlocks if two threads make that call.
-if MOVES_ONLY_IF_UNSEEN:
-    view_of(Storage(1, device=_CPU), torch.uint8, 0, [1], [1])

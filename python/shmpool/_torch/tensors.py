@@ -15,14 +15,9 @@ from torch.multiprocessing import reductions
 from .. import _core
 from .._runtime import runtime
 from .._transport import attachments, codec
+from .._transport import plain as plain_objects
 from .._transport.views import REGISTERED, TOKEN, same
-from . import MOVES_IN_PLACE, MOVES_ONLY_IF_UNSEEN, storage
-
-
-def plug_in_for(kind: type) -> Callable[[_core.Packer, Any], Any] | None:
-    if kind is torch.UntypedStorage:
-        return _reduce_storage
-    return _reduce_tensor if issubclass(kind, torch.Tensor) else None
+from . import MOVES_IN_PLACE, storage
 
 
 def storage_reducer(_stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +29,7 @@ def storage_reducer(_stock: Callable[..., Any]) -> Callable[..., Any]:
             with runtime.wording_shortages():
                 packer.add_storage(item)
             packer.write(codec.ONE_VIEW)
-            return codec.Sealed(codec.seal(packer)).__reduce__()
+            return codec.receive, tuple(codec.seal(packer))
         return storage.reduce_as_torch_does(item)
 
     return reduce_storage
@@ -46,17 +41,15 @@ def tensor_reducer(stock: Callable[..., Any]) -> Callable[..., Any]:
             reduced = _reduce_to_plain(tensor, may_copy=False)
             if reduced is not NotImplemented:
                 return reduced
-        if MOVES_ONLY_IF_UNSEEN:
-            storage.move_if_unseen(tensor)
         return stock(tensor)
 
     return reduce_tensor
 
 
 def _reduce_storage(packer: _core.Packer, item: torch.UntypedStorage) -> Any:
-    if item.device.type != "cpu" or not (
-        packer.destination.rules.for_batch or _has_torchs_reducers()
-    ):
+    if type(item) is not torch.UntypedStorage or item.device.type != "cpu":
+        return NotImplemented
+    if not (packer.destination.rules.for_batch or _has_torchs_reducers()):
         return NotImplemented
     packer.add_storage(item)
     return same, (TOKEN,)
@@ -64,12 +57,17 @@ def _reduce_storage(packer: _core.Packer, item: torch.UntypedStorage) -> Any:
 
 def _reduce_tensor(packer: _core.Packer, tensor: torch.Tensor) -> Any:
     is_batch = packer.destination.rules.for_batch
-    # Before torch 2.12, it takes the registered reducer to move a tensor.
-    if not (is_batch or (MOVES_IN_PLACE and _has_torchs_reducers())):
+    if not (is_batch or _has_torchs_reducers()):
         return NotImplemented
     if type(tensor) is torch.Tensor and packer.add_tensor(tensor):
         return same, (TOKEN,)
     return _reduce_to_plain(tensor, may_copy=is_batch)
+
+
+def _are_plain(tensors: list[torch.Tensor]) -> bool:
+    """A mode is the program's code, and like a CUDA stream it belongs to one thread."""
+    has_mode = torch.overrides.has_torch_function(tensors) or torch._C._len_torch_dispatch_stack()
+    return not has_mode and _has_torchs_reducers() and all(each.is_cpu for each in tensors)
 
 
 def _has_torchs_reducers() -> bool:
@@ -128,3 +126,9 @@ def _reduce_subclass(tensor: torch.Tensor) -> Any:
     if rebuild is torch._utils._rebuild_tensor_v2 or rebuild is torch._utils._rebuild_tensor_v3:
         return (reduced[0], (same, kind, (rebuild(*args),), state), *reduced[2:])
     return reduced
+
+
+codec.register(torch.Tensor, _reduce_tensor)
+codec.register(torch.UntypedStorage, _reduce_storage)
+plain_objects.are_plain_tensors = _are_plain
+_core.describe_torch(torch, storage.reduce_as_torch_does, storage.torchs_kind)

@@ -1,26 +1,23 @@
 """A loader's channel, as its workers know it. Private tensors travel by value there."""
 
 import copyreg
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
 from .. import _core
 from .._runtime import WorkerRole, runtime
 from .destinations import Destination
-from .rules import is_users_code, make_rules
+from .plain import is_programs_code
 from .views import REGISTERED
 
 
 class Trainer(Destination):
-    rules = make_rules(least_value=16 << 10, for_batch=True)
+    rules = _core.Rules(least_value=16 << 10, for_batch=True)
 
     def __init__(self, owner: bytes, role: WorkerRole, longest_pickle: int) -> None:
         self.longest_pickle = longest_pickle
         self._pool, self._owner, self._role = role.pool, owner, role
-
-    def takes(self, packer: _core.Packer, value: Any) -> bool:
-        packer.add_value(value)
-        return True
 
     def owner_in(self, pool: _core.Pool) -> bytes:
         return self._owner
@@ -34,14 +31,12 @@ class Trainer(Destination):
         except _core.Shortage as shortage:
             raise runtime.no_room(shortage, "allocate {} for a batch", packer.size()) from None
 
-    def reduce_by_user(self, packer: _core.Packer, item: Any) -> Any:
+    def reduce_by_program(self, packer: _core.Packer, item: Any) -> Any:
         """What a pickler would do, but the items of a user's iterator are settled one by one."""
         reducer = REGISTERED.get(type(item)) or copyreg.dispatch_table.get(type(item))
-        if reducer is None and isinstance(item, type):
-            return NotImplemented
-        if reducer and is_users_code(reducer):
+        if reducer and is_programs_code(reducer):
             packer.before_user_code()
-        reduced = reducer(item) if reducer else item.__reduce_ex__(5)
+        reduced = reducer(item) if reducer else item.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if not isinstance(reduced, tuple) or len(reduced) <= 3:
             return reduced
         iterators = [

@@ -4,14 +4,20 @@ A message is a pickle and its views. csrc/bindings/packer.h has the three kinds 
 loops over them.
 """
 
+import copyreg
+import functools
+import io
 import pickle
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 from .. import _core, _errors
+from .._interrupts import ignoring, is_interrupt
 from .._runtime import runtime
-from . import attachments
-from .destinations import Destination, OnFailure, Ticket
-from .views import as_value
+from . import attachments, plain
+from .destinations import Destination, Ticket
+from .views import REGISTERED, TOKEN, as_value, same
 
 ONE_VIEW = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
@@ -26,6 +32,11 @@ class Message(NamedTuple):
 
 class UndeliverableError(RuntimeError):
     """A message's blocks are gone, or their pool is out of reach."""
+
+
+def register(base: type, plug_in: Callable[[_core.Packer, Any], Any]) -> None:
+    """Have `plug_in` reduce the objects of that class and its subclasses, or be NotImplemented."""
+    _core.register_plug_in(base, plug_in)
 
 
 def encode(item: object, destination: Destination) -> bytes | _core.Packer:
@@ -46,37 +57,61 @@ def seal(packer: _core.Packer) -> Message:
         pools, handles, envelope = packer.seal(destination.owner_in)
     except _core.Shortage as shortage:
         raise runtime.no_room(shortage, _errors.SHARE, packer.size()) from None
-    runtime.messages_sealed += 1
     return Message(handles, envelope, packer.dtypes, packer.fallback, destination.tickets(pools))
 
 
 def withdraw(message: Message) -> None:
     """For a message that nobody can have seen."""
     for handle in message.handles:
-        with _errors.ignoring(_core.StaleHandle):
+        with ignoring(_core.StaleHandle):
             _core.Unpacker().take(handle)
 
 
-class Sealed(NamedTuple):
-    """A message inside an ordinary pickle, which opens it when it is loaded."""
+class Call:
+    """Is pickled as a call of that function, which is made when the pickle is loaded."""
 
-    message: Message
-    on_failure: OnFailure | None = None
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return receive, (self.on_failure, *self.message)
+        return self._reduced
 
 
-def receive(on_failure: OnFailure | None, *fields: Any) -> Any:
+def fail(error: Exception) -> NoReturn:
+    """For a `Call` that takes the place of an item."""
+    raise error
+
+
+def receive(*fields: Any) -> Any:
+    """Opens the message that has these fields."""
     delivery = Delivery(Message(*fields))
     try:
         return delivery.open()
-    except Exception as error:
-        if on_failure is None or not _errors.recurs(error, delivery.open):
-            raise
-        return on_failure(error)
     finally:
         delivery.unpacker.let_go()
+
+
+def receive_values(handle: bytes, envelope: bytes) -> Any:
+    """The same for a message with nothing shared in it, which `as_ordinary_pickle` can convert."""
+    return receive([handle], envelope, [], [], [])
+
+
+def as_ordinary_pickle(data: bytes) -> bytes | None:
+    """If `data` calls `receive_values`: a pickle that has the values in it, in place of blocks.
+
+    The bytes may come from a process that is not trusted, so no other call in them is made.
+    """
+    unpacker = _core.Unpacker()
+    with ignoring(Exception):
+        handle, envelope = _Arguments(io.BytesIO(data)).load()
+        unpacker.take(handle)
+        values, pickled = unpacker.open(envelope, [], [], _as_buffer)
+        if not values:
+            return bytes(pickled)
+        return pickle.dumps(
+            Call(functools.partial(pickle.loads, buffers=values), bytes(pickled)), 5
+        )
+    return None
 
 
 class Delivery:
@@ -98,9 +133,11 @@ class Delivery:
                     attachments.attach(handle)
                     unpacker.take(handle)
             except _core.Shortage as shortage:
-                raise runtime.no_room(shortage, "receive a message", 0) from None
+                action = "map {} of a message" if shortage.request else "receive a message"
+                raise runtime.no_room(shortage, action, shortage.request) from None
             except (_core.StaleHandle, _core.ForeignFile, OSError) as error:
-                _errors.raise_if_alarm(error)
+                if is_interrupt(error):
+                    raise
                 raise _undeliverable(error) from error
         for rebuild, arguments in message.fallback[len(self._storages) :]:
             self._storages.append(rebuild(*arguments))
@@ -121,3 +158,36 @@ def _undeliverable(error: Exception) -> RuntimeError:
         reason = "its pool is not attached here, and /proc denies the sender's descriptors"
         remedy = "Run both processes as one user, and keep the sender alive until this has read it."
     return UndeliverableError(f"shmpool could not receive a message's tensors: {reason}. {remedy}")
+
+
+class _Arguments(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != (__name__, receive_values.__name__):
+            raise pickle.UnpicklingError(name)
+        return lambda *arguments: arguments
+
+
+def _as_buffer(block: _core.Block, size: int) -> pickle.PickleBuffer:
+    return pickle.PickleBuffer(memoryview(block)[:size])
+
+
+class _Pickler(pickle.Pickler):
+    __slots__ = ("reducer_override",)
+
+
+def _make_pickler(write: Any, reduce: Any, is_in_band: Any) -> _Pickler:
+    pickler = _Pickler(types.SimpleNamespace(write=write), 5, buffer_callback=is_in_band)
+    pickler.reducer_override = reduce  # type: ignore[method-assign]
+    return pickler
+
+
+_core.use_picklers(_make_pickler)
+_core.describe_types(
+    REGISTERED,
+    copyreg.dispatch_table,
+    plain.has_programs_hooks,
+    plain.is_transparent,
+    TOKEN,
+    same,
+    pickle.DEFAULT_PROTOCOL,
+)

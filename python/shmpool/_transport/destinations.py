@@ -1,19 +1,14 @@
 """Where a message is going, which decides what may go into a pool and who owns it on the way."""
 
 import dataclasses
-from collections.abc import Callable
 from multiprocessing import resource_sharer
 from typing import Any, NamedTuple
 
-from .. import _core, _errors
+from .. import _core
 from .._runtime import runtime
-from .rules import make_rules
-
-OnFailure = Callable[[Exception], object]
 
 ANY_LENGTH = 1 << 63
 _WORTH_A_BLOCK = 96 << 10  # below this, writing to the pipe is as fast
-_MOST_IN_FLIGHT = 64 << 20
 
 
 class Ticket(NamedTuple):
@@ -28,12 +23,8 @@ class Destination:
     since that may reach another machine or be loaded twice.
     """
 
-    rules = make_rules(least_value=ANY_LENGTH)
+    rules = _core.Rules(least_value=ANY_LENGTH)
     longest_pickle = ANY_LENGTH  # a longer one is worth a block
-
-    def takes(self, packer: _core.Packer, value: Any) -> bool:
-        """Add a large value to the message, or return False to leave it in the pickle."""
-        return False
 
     def pool_for_moves(self) -> _core.Pool | None:
         """None leaves private storages to torch's own way."""
@@ -57,26 +48,18 @@ class Destination:
 class Channel(Destination):
     """A pipe, as its writers know it. It owns the messages that they write."""
 
-    rules = make_rules(least_value=_WORTH_A_BLOCK)
+    rules = _core.Rules(least_value=_WORTH_A_BLOCK)
     longest_pickle = _WORTH_A_BLOCK
 
     pool: _core.Pool
     owner: bytes
-    capacity: int  # the bytes that the kernel takes before it blocks a writer
+    is_socket: bool
     is_logged: bool
-    # From an item, what the receiver is to get if it cannot open that item's message.
-    substitute: Callable[[Any], OnFailure] | None = None
+    guard: Any = None  # on the pipes of a task pool, it lets a task fail alone
 
     def has_reader(self) -> bool:
         """The pipe may live on without one, through a descriptor that was duplicated."""
-        try:
-            return self.pool.has_reader(self.owner)
-        except (_core.Shortage, OSError) as error:
-            _errors.raise_if_alarm(error)
-            return False
-
-    def takes(self, packer: _core.Packer, value: Any) -> bool:
-        return self.has_reader() and packer.copy_value(value, self.pool)
+        return self.pool.has_reader(self.owner)
 
     def pool_for_moves(self) -> _core.Pool | None:
         return self.pool if runtime.moves_storages() else None
@@ -86,10 +69,3 @@ class Channel(Destination):
 
     def reader_has(self, pool: _core.Pool) -> bool:
         return pool is self.pool
-
-    def padding(self, size: int) -> int:
-        """Makes the kernel hold a sender back, by filling the pipe in step with its values.
-
-        It is always far less than the values, which stock would have written there.
-        """
-        return min(size * self.capacity // _MOST_IN_FLIGHT, 2 * self.capacity)

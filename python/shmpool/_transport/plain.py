@@ -6,7 +6,9 @@ than on stock, since nothing can tell.
 
 import copyreg
 import types
+from typing import Any
 
+from .. import _core
 from .views import REGISTERED
 
 # What pickling an object, or dropping it, may call.
@@ -30,6 +32,17 @@ _SIMPLE = {
 }
 _NUMBERS = {"numpy.number", "numpy.bool", "numpy.bool_"}
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
+
+
+def are_plain_tensors(tensors: list[Any]) -> bool:
+    """The plug-in for tensors replaces this function."""
+    return False
+
+
+def tensors_if_plain(item: object) -> list[Any] | None:
+    """The tensors in an item that is plain as a whole, or None for any other item."""
+    tensors = _core.tensors_if_plain(item)
+    return None if tensors and not are_plain_tensors(tensors) else tensors
 
 
 def is_plain_class(kind: type) -> bool:

@@ -2,6 +2,7 @@
 
 usage: random_programs.py FIRST_SEED LAST_SEED [KIND_OF_PART ...]
 
+The program's own hooks also write down each call, with its thread, and the receiver prints those.
 The sender makes a message only once the receiver has the one before, since stock may pickle late.
 """
 
@@ -10,13 +11,16 @@ import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
+import fcntl
 import functools
 import gc
+import io
 import multiprocessing
 import os
 import pickle
 import random
 import sys
+import threading
 import warnings
 import weakref
 import zlib
@@ -31,6 +35,10 @@ LIBC.malloc.restype = ctypes.c_void_p
 # used in place, and a copy that lets go of the GIL.
 THRESHOLDS = [size // 4 for size in (1 << 10, 16 << 10, 64 << 10, 96 << 10, 256 << 10, 1 << 20)]
 STEPS = 4
+CALLS = os.memfd_create("calls")
+fcntl.fcntl(CALLS, fcntl.F_SETFL, os.O_APPEND)
+DRAWS = random.Random(0)
+SENDING = threading.Lock()
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -38,6 +46,64 @@ Pair = collections.namedtuple("Pair", "first second")
 @dataclasses.dataclass
 class Record:
     parts: list
+
+
+def note(*words):
+    """A loader's worker pickles on its own thread, where stock's uses a feeder."""
+    thread = threading.current_thread().name.rpartition(" ")[2]
+    if torch.utils.data.get_worker_info() is not None:
+        thread = "worker"
+    os.write(CALLS, f"{' '.join(map(str, words))} on {thread}\n".encode())
+
+
+def calls():
+    """Those since the last look. The sender's come before the receiver's."""
+    text = os.pread(CALLS, 1 << 20, 0).decode()
+    os.ftruncate(CALLS, 0)
+    return text.splitlines()
+
+
+class Counting:
+    """Each pickle of it is another."""
+
+    def __init__(self, part):
+        self.parts, self.count = [part], 0
+
+    def __getstate__(self):
+        self.count += 1
+        note("Counting.__getstate__", self.count)
+        return {"parts": self.parts, "count": self.count, "drawn": DRAWS.random()}
+
+    def __setstate__(self, state):
+        note("Counting.__setstate__", state["count"])
+        vars(self).update(state)
+
+
+class Locking:
+    """Its pickling takes the lock under which it is put."""
+
+    def __init__(self, part):
+        self.part = part
+
+    def __reduce__(self):
+        with SENDING:
+            note("Locking.__reduce__")
+            return list, ([self.part],)
+
+
+class Delegating:
+    def __init__(self, array):
+        self.array = array
+
+    def __reduce_ex__(self, protocol):
+        note("Delegating.__reduce_ex__", protocol)
+        return self.array.__reduce_ex__(protocol)
+
+
+class Raising:
+    def __reduce__(self):
+        note("Raising.__reduce__")
+        raise OSError("refused")
 
 
 class Finalized:
@@ -173,6 +239,12 @@ class Sender:
             ]
         )()
 
+    def make_hooked(self):
+        return self.chance.choice([Counting, Locking])(self.either()(self.array()))
+
+    def make_delegating(self):
+        return Delegating(self.make_unusual_array())
+
     def make_bytes(self):
         kind = self.chance.choice([bytes, bytearray, lambda data: Offering(bytearray(data))])
         return kind(self.array().tobytes())
@@ -220,7 +292,7 @@ def overlapping(view, array):
 
 
 def leaves(item):
-    if isinstance(item, Record | Finalized):
+    if isinstance(item, Record | Finalized | Counting):
         item = vars(item)
     if isinstance(item, dict | list | tuple):
         parts = item.values() if isinstance(item, dict) else item
@@ -244,16 +316,24 @@ def add(number, leaf):
         leaf += number
 
 
-def serve(make, orders, send):
+def serve(make, orders, send, has_feeder):
+    sys.stderr = io.StringIO()  # where a feeder reports what it cannot pickle
     while (step := orders.recv()) is not None:
-        send(make(step))
+        item = make(step)
+        with SENDING if has_feeder else contextlib.nullcontext():
+            if make is not answer and step % 2:
+                with contextlib.suppress(OSError):
+                    send([np.ones(1 << 15), Raising()])
+            send(item)
+        del item
 
 
 @contextlib.contextmanager
 def from_a_process(kind, make):
     orders, theirs = FORK.Pipe()
     queue = None if kind == "Pipe" else getattr(FORK, kind)()
-    child = FORK.Process(target=serve, args=(make, theirs, queue.put if queue else theirs.send))
+    send = queue.put if queue else theirs.send
+    child = FORK.Process(target=serve, args=(make, theirs, send, kind == "Queue"))
     child.start()
     theirs.close()
     try:
@@ -324,6 +404,7 @@ def run(seed):
         for step in range(STEPS):
             parts = leaves(receive(step))
             show(f"received {step}", parts)
+            print(seed, f"called {step}", *calls(), sep=" | ")
             add(1, chance.choice(parts))
             if chance.random() < 0.3:
                 show(f"sent on {step}", ask(parts))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -38,6 +39,8 @@ def isolated(function: Callable[[], T]) -> T:
 
 def announce(**figures: float) -> None:
     """Give a program's figures to the harness, in one write, since ranks share their output."""
+    if os.environ.get("SHMPOOL") == "1" and "shmpool" not in sys.modules:
+        sys.exit(f"SHMPOOL=1 had no effect. Install shmpool for {sys.executable}.")
     os.write(1, f"{json.dumps(figures)}\n".encode())
 
 

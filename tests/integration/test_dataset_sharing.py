@@ -265,6 +265,27 @@ def test_reducer_whose_result_is_good_for_one_child_runs_for_each(kind, method, 
         assert list(workers(dataset, 3, method)) == [[1, 2]] * 3 and dataset.pickles == 3
 
 
+def length_of_part(dataset):
+    return len(dataset.part)
+
+
+@pytest.mark.parametrize("kind", [collections.deque, dict])
+def test_container_that_another_thread_is_filling_is_pickled_as_on_stock(kind):
+    def fill():
+        while not done.wait(0.0001):
+            part.append(0) if kind is collections.deque else part.setdefault(len(part))
+
+    # Stock's pickler lets no other thread run while it reads arrays.
+    part, done = kind({n: np.ones(MIB // 8) for n in range(20)}.items()), threading.Event()
+    (thread := threading.Thread(target=fill)).start()
+    try:
+        [length] = workers(Holding(length_of_part, first=np.ones(1), part=part), 1)
+    finally:
+        done.set()
+        thread.join()
+    assert 20 <= length <= len(part)
+
+
 def test_program_that_has_put_in_its_own_pickler_keeps_it(monkeypatch):
     class Lenient(reduction.ForkingPickler):
         def reducer_override(self, value):

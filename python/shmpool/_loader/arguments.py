@@ -53,12 +53,16 @@ class Arguments(dict[str, Any]):
         self._series, self._readers = series, readers
 
     def __reduce__(self) -> tuple[Any, ...]:
-        child, own = context.get_spawning_popen(), dict(self)
+        child: Any = context.get_spawning_popen()
+        own = dict(self)
         if own.get(_HOLDER):
             own["dataset"], own[_HOLDER] = own[_HOLDER][0], None
         taken = None
         if "dataset" in own and _pickles_as_stock(child):
+            passed = len(child._fds)
             taken = self._series.next({name: own.pop(name) for name in _COMMON})
+            if taken is None:  # a child cannot be passed one descriptor twice
+                del child._fds[passed:]
         if taken is None:
             return dict, (dict(self),)
         file = _sealed.create("shmpool-arguments")

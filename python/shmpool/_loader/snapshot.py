@@ -7,6 +7,7 @@ in copies that the workers map. So are its storages and files, which each worker
 
 import functools
 import pickle
+import re
 import resource
 import sys
 import types
@@ -28,6 +29,7 @@ from .copies import Output, Place, Places
 from .memmaps import Memmaps
 
 _PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
+_RESIZED = re.compile(r"\w+ (mutated|changed size|keys changed) during iteration")
 # Multiprocessing's reducers for these only take them apart.
 _CALLABLES = (functools.partial, types.MethodType)
 
@@ -74,6 +76,10 @@ class Series:
         except OutOfSharedMemoryError:  # for a tensor, which can be pickled
             raise
         except _PICKLING_ERRORS as error:
+            # Stock's pickler is in C, so it uses less stack and lets no other thread run.
+            is_too_deep = type(error) is RecursionError and pickler.is_plain
+            if is_too_deep or (type(error) is RuntimeError and _RESIZED.fullmatch(str(error))):
+                return None
             unpicklable.explain(error, pickler.latest, values)
             raise
         parts = (dict(enumerate(pickler.parts)) | placed).items()

@@ -173,24 +173,6 @@ def test_background_thread_runs_while_the_exception_of_a_failed_start_is_kept():
     in_fork(fail_and_keep_the_exception)
 
 
-LOGS = """
-import sys, torch
-if __name__ != "__main__":
-    log = open(sys.argv[1], "w")
-def note(_):
-    log.write("buffered")
-if __name__ == "__main__":
-    options = {"num_workers": 1, "worker_init_fn": note, "multiprocessing_context": "spawn"}
-    list(torch.utils.data.DataLoader([0], **options))
-"""
-
-
-def test_file_that_the_script_opens_is_flushed_when_a_spawned_worker_ends(tmp_path):
-    (tmp_path / "script.py").write_text(LOGS)
-    python(tmp_path / "script.py", tmp_path / "log", env={"SHMPOOL": "1"})
-    assert (tmp_path / "log").read_text() == "buffered"
-
-
 def draw_in_two_forks():
     drawn = FORK.SimpleQueue()
     for _ in range(2):

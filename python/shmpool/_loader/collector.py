@@ -4,18 +4,11 @@ In a fork it would run the finalizers of the trainer's garbage, and copy every p
 So those objects are frozen: they still go when nothing refers to them, but it never looks at them.
 """
 
-import atexit
 import contextlib
 import gc
-import io
 import os
 import threading
 from collections.abc import Iterator
-from multiprocessing import forkserver
-from typing import Any
-
-_PIPES = ("multiprocessing.connection", "multiprocessing.resource_tracker")
-_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)
 
 
 class _Pause:
@@ -60,9 +53,10 @@ os.register_at_fork(after_in_child=forking_a_worker.end_in_child)
 
 @contextlib.contextmanager
 def paused_for_loading() -> Iterator[None]:
-    """While a worker unpickles its dataset, all of which stays alive, collections are wasted."""
-    if forkserver.get_inherited_fds() is None:  # a fork server's child ends with no collection
-        atexit.register(_thaw_for_finalizers)
+    """While a worker unpickles its dataset, all of which stays alive, collections are wasted.
+
+    The dataset is not frozen, so that its cycles are still finalized when a spawned worker ends.
+    """
     was_on = gc.isenabled()
     gc.disable()
     gc.freeze()
@@ -71,24 +65,3 @@ def paused_for_loading() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _thaw_for_finalizers() -> None:
-    """Let a spawned worker's last collections close its files and run its finalizers, if any.
-
-    Otherwise they would only take torch apart, which costs a third as much as importing it.
-    """
-    gc.unfreeze()
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    if all(_can_be_left(each) for each in objects if type(each) in kinds):
-        gc.freeze()
-
-
-def _can_be_left(value: Any) -> bool:
-    """Whether it is one of the pipes and standard streams that every worker has."""
-    if type(value) not in _FILES:
-        return type(value).__module__ in _PIPES
-    with contextlib.suppress(AttributeError, ValueError):  # it has no name, or has been detached
-        return value.name in ("<stdout>", "<stderr>") or value.mode in ("r", "rb")
-    return False

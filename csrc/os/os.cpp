@@ -74,7 +74,7 @@ void unmap(std::span<std::byte> pages) {
 
 // Maps `pages` from `offset` in the file that `model` maps, with no descriptor. An old size of 0
 // makes mremap copy a shared mapping.
-bool map_like(std::byte* model, std::span<std::byte> pages, uint64_t offset) {
+bool map_like(const std::byte* model, std::span<std::byte> pages, uint64_t offset) {
   const size_t none = 0;
   return syscall(SYS_mremap, model, none, pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
                  pages.data()) != -1 &&

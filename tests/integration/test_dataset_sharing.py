@@ -26,7 +26,7 @@ from machines import GIB
 from shmpool import _torch
 from support import FEW_CORES, MIB, after, call, loader, pattern, small_shm, unchanged, wait_until
 
-CAN_MOVE = _torch.MOVES_IN_PLACE or _torch.MOVES_ONLY_IF_UNSEEN
+CAN_MOVE = _torch.MOVES_IN_PLACE
 LONG = pytest.mark.long
 METHODS = pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=LONG)])
 

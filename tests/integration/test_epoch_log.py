@@ -77,6 +77,18 @@ def test_advice_names_the_planted_bottleneck(reports, words, monkeypatch):
     assert words in reports[-1].splitlines()[-1]
 
 
+class Counted:
+    pickled = 0
+
+    def __getstate__(self):
+        Counted.pickled += 1
+        return {"number": Counted.pickled, "text": "x" * MIB}
+
+
+def test_log_pickles_no_sample_a_second_time(reports):
+    assert [sample.number for sample in items(lambda _: Counted(), 3)] == [1, 2, 3]
+
+
 def test_loader_that_keeps_up_with_no_worker_to_spare_gets_no_advice(reports):
     for _ in items(lambda _: time.sleep(0.01), 16):
         time.sleep(0.06)
@@ -213,7 +225,7 @@ def test_blas_threads_are_counted_and_their_variable_is_named(two_cpus, threads)
     out, _ = call(
         multiply_matrices, two_cpus, env={"SHMPOOL": "1", "OPENBLAS_NUM_THREADS": threads}
     )
-    words = r"runs 2 threads in each of 2 .*BLAS uses 2 threads: set OPENBLAS_NUM_THREADS=1"
+    words = r"runs 2 threads in each of 2 .*Set .*OPENBLAS_NUM_THREADS=1"
     assert bool(re.search(words, out)) == (threads == "2"), out
 
 

@@ -1,14 +1,16 @@
 """Workers whose private memory keeps growing are warned of once, and healthy ones never."""
 
 import os
+import shutil
 import time
 
+import numpy as np
 import pytest
 import torch
 from forked import Warnings, fork, in_fork
 
 import shmpool
-from support import MIB, items
+from support import MIB, call, items
 
 GROWING = "private memory keeps growing"
 RECORDS = []
@@ -28,6 +30,13 @@ def load_a_table_once(kept, index):
     if index == 0:
         kept.append(b"x" * (300 * MIB))
     kept[1:] = [torch.ones((1 + index * 7 % 8) * MIB, dtype=torch.uint8)]
+
+
+def meet_a_huge_sample_now_and_then(kept, index):
+    """Each is larger than the last, so a worker that kept their memory would keep growing."""
+    count = 3 + index // 5 if index % 20 == 10 else 1
+    pieces = [b"x" * (15 * MIB) for _ in range(count)]
+    kept[:] = [len(pieces)]
 
 
 def fill_the_pool(*_):
@@ -76,7 +85,10 @@ def side_by_side(cases, batches):
 
 
 def test_leak_is_warned_of_once_and_a_healthy_job_is_not():
-    side_by_side([(leak, "on", 1), (load_a_table_once, "on", 0)], 150)
+    side_by_side(
+        [(leak, "on", 1), (load_a_table_once, "on", 0), (meet_a_huge_sample_now_and_then, "on", 0)],
+        150,
+    )
 
 
 @pytest.mark.long
@@ -87,3 +99,24 @@ def test_leak_is_warned_of_once_and_a_healthy_job_is_not():
 )
 def test_only_private_growth_is_warned_of_and_only_with_diagnosis_on(case):
     side_by_side([case], 300)
+
+
+def count_warnings_of_a_reader_and_of_a_leak(path):
+    def read_rows(_, index):
+        return int(rows[index, ::4096].sum())
+
+    rows = np.memmap(path, np.uint8, "r").reshape(-1, 4 * MIB)
+    for work, batches in ((read_rows, len(rows)), (leak, 300)):
+        print(len(warnings_in_a_job_that_does(work, batches, "on")), flush=True)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+@pytest.mark.skipif(not shutil.which("runsc"), reason="gVisor's runsc is not installed")
+def test_under_gvisor_reading_a_memmap_is_no_leak(tmp_path):
+    (path := tmp_path / "rows").touch()
+    os.truncate(path, 600 * MIB)
+    options = [f"--root={tmp_path}", "--network=none", "--ignore-cgroups", "--rootless"]
+    within = [shutil.which("runsc"), *options, "do"]
+    out, _ = call(count_warnings_of_a_reader_and_of_a_leak, str(path), within=within, timeout=280)
+    assert out.split() == ["0", "1"]

@@ -122,6 +122,26 @@ def test_loop_opens_no_file_while_it_runs():
     in_fork(job)
 
 
+@pytest.mark.parametrize(
+    ("diagnose", "expected"), [("on", {"maps", "pagemap", "schedstat"}), ("off", set())]
+)
+def test_workers_read_the_kernels_files_only_for_diagnosis(diagnose, expected, monkeypatch):
+    def note(event, arguments):
+        if event == "open" and str(arguments[0]).startswith("/proc/"):
+            opened.add(os.path.basename(arguments[0]))
+
+    def grow(_):
+        time.sleep(0.03)
+        kept.append(b"x" * (2 * MIB))
+        return opened & {"maps", "pagemap", "schedstat"}
+
+    opened, kept = set(), []
+    monkeypatch.setenv("SHMPOOL_DIAGNOSE", diagnose)
+    shmpool.enable(size="4MiB")
+    *_, last = items(grow, 40, worker_init_fn=lambda _: sys.addaudithook(note))
+    assert last == expected
+
+
 def test_footprint_tells_copied_pages_from_shared_ones():
     def job():
         table = bytearray(b"x") * (256 * MIB)

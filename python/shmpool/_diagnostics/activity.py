@@ -35,7 +35,6 @@ class Cost(NamedTuple):
     uncopied_bytes: int
     copied_bytes: int
     pickled_bytes: int
-    pickled_type: str | None  # what most of the pickle is, if that was looked into
     grown_bytes: int  # of private memory, since an early moment of the worker's life
     vitals: bytes  # packed Vitals, which change far less often than batches come
 

@@ -7,7 +7,7 @@ import statistics
 from .._errors import amount
 from .figures import Figures
 
-LARGE_PICKLE = 256 << 10  # bytes a batch
+_LARGE_PICKLE = 256 << 10  # bytes a batch
 _FEWEST_BATCHES = 10
 _NOTABLE_START = 0.1  # seconds
 _BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -62,11 +62,10 @@ def _about_the_start(figures: Figures) -> str | None:
 
 def _about_pickling(figures: Figures, busy: float) -> str | None:
     each = figures.totals.pickled_bytes / max(1, figures.batches_by_worker.total())
-    if each < LARGE_PICKLE or figures.totals.sending_seconds < 0.25 * busy:
+    if each < _LARGE_PICKLE or figures.totals.sending_seconds < 0.25 * busy:
         return None
-    unknown = "small arrays" if figures.pickled_type == "" else "other objects"
     return (
-        f"return tensors or large numpy arrays in place of {figures.pickled_type or unknown}."
+        "return tensors or large numpy arrays in place of bytes, images, small arrays or lists."
         f" {amount(each)} of each batch is pickled, which costs several times as much."
     )
 
@@ -133,12 +132,12 @@ class _Cores:
         threads = self._most_threads.threads
         if threads < 2 or threads * self._workers <= self._count or not self._did_wait:
             return None
-        remedies = self._most_threads.thread_remedies or "Many libraries obey OMP_NUM_THREADS=1."
         return (
             f"limit each worker to one thread. Native code runs {threads} threads in each of"
             f" {self._workers} worker(s), on {self._count:g} cores, and the {self._wait}."
-            f" {remedies}"
-        )
+            " Set OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and MKL_NUM_THREADS=1 before Python"
+            f" starts. {self._most_threads.thread_remedies}"
+        ).rstrip()
 
     def about_waiting(self) -> str | None:
         if self._is_throttled:

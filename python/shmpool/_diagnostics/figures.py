@@ -48,7 +48,6 @@ class Figures:
     totals: EpochReport
     is_persistent: bool = False
     need: int = 0  # the size of pool at which no worker would have waited
-    pickled_type: str | None = None
     vitals: list[Vitals] = dataclasses.field(default_factory=list)
     # The rest add up.
     epochs: int = 1
@@ -77,7 +76,6 @@ class Figures:
         )
         self.throttled = max((one.throttled for one in vitals), default=0)
         for worker_id, cost in costs.items():
-            self.pickled_type = self.pickled_type or cost.pickled_type
             self.busy_ns_by_worker[worker_id] = cost.dataset_ns + cost.collate_ns + cost.send_ns
             self.batches_by_worker[worker_id] = cost.batches
 

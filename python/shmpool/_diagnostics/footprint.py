@@ -19,6 +19,7 @@ _RUN = 16  # pages in one probe
 _MOST_PROBES = 1024
 _SMALLEST_MAPPING = 256 << 10
 _WRITABLE = re.compile(rb"\n([0-9a-f]+)-([0-9a-f]+) rw.p")
+_ANONYMOUS = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw.p \S+ \S+ 0\b", re.MULTILINE)
 # The top byte of an entry in pagemap, for a page that is present and belongs to no file.
 _SHARED, _OWN = 0x80, 0x81
 _KNOWN_BITS = bytes(byte & 0xA1 for byte in range(256))
@@ -28,6 +29,11 @@ def anonymous(pid: int | str) -> int:
     """With what is still shared after a fork. Zero for a process that has ended."""
     pages = proc.numbers(f"/proc/{pid}/statm")
     return (pages[1] - pages[2]) * _PAGE if pages else 0
+
+
+def _anonymous_addresses(maps: bytes) -> int:
+    """The size of the writable mappings that have no file."""
+    return sum(int(end, 16) - int(start, 16) for start, end in _ANONYMOUS.findall(maps))
 
 
 def private(pid: int) -> int:
@@ -50,6 +56,8 @@ class Footprint:
         self._own = 0.0  # in the first pass
         self._copied = 0.0  # in the later ones
         self._first_anonymous = anonymous(pid)
+        self._has_pagemap = os.path.exists(f"/proc/{pid}/pagemap")
+        self._first_addresses = 0 if self._has_pagemap else _anonymous_addresses(maps)
         self._base = self.grown = 0
         self.private: int | None = None
 
@@ -70,6 +78,11 @@ class Footprint:
         # A leak raises the total. A copy of a shared page does not, but the probes see it.
         total = anonymous(self._pid)
         self.grown = int(total - self._first_anonymous + self._copied)
+        if not self._has_pagemap:
+            # gVisor also counts a mapped file's pages as anonymous. Reading one maps no more
+            # addresses, as a leak does.
+            addresses = _anonymous_addresses(proc.read(f"/proc/{self._pid}/maps"))
+            self.grown = min(self.grown, addresses - self._first_addresses)
         if self.private is None and self._next == 0:
             self._base = (min(int(self._own), total) if any(self._shared) else total) - self.grown
         if self.private is not None or self._next == 0:

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import NamedTuple
 
+from .._config import Settings
 from .._errors import ignoring
 from . import cores, proc
 from .footprint import Footprint
@@ -19,6 +20,7 @@ _MILLISECOND = 10**6
 _BUDGET = 1 / 400  # of a worker's time, for each of the three kinds of reading
 _FIRST_FOOTPRINT = 32 << 20  # until a worker has touched this much, its page faults say enough
 _LONGEST_STEP = 0.0002  # seconds
+_LONGEST_PAUSE = 1000 * _MILLISECOND  # under gVisor a step is slow, and a leak must still show
 
 
 class Vitals(NamedTuple):
@@ -46,10 +48,13 @@ class Gauges:
     So a worker with little to do takes few readings. Times are in nanoseconds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._reads_memory = settings.diagnose
+        self._reads_cores = settings.diagnose or settings.log  # the log's advice needs them
         self._vitals = Vitals()
         self.packed = marshal.dumps(())
         self.grown = 0  # bytes of private memory, since its footprint was first taken
+        self._last_grown = 0
         self.due = self._cores_due = self._memory_due = self._began = 0
         self._first_peak = self._touched = 0
         self._footprint: Footprint | None = None
@@ -67,14 +72,15 @@ class Gauges:
         self._memory_due = self._memory_due or now + 400 * _MILLISECOND
         self._cpu_before, self._first_peak = used[:2], self._first_peak or used.ru_maxrss
         # A thread's counts start at zero, so after a fork there is nothing to take off.
-        self._threads_before = _schedules() if sum(self._cpu_before) > 0.05 else {}
+        has_run = sum(self._cpu_before) > 0.05
+        self._threads_before = _schedules() if self._reads_cores and has_run else {}
         self._waits = {}
         self._throttled_before = self._quota.throttled_ns() if self._quota else 0
         self._vitals = self._vitals._replace(span=0, core_wait=0, throttled=0, threads=1)
 
     def read(self, now: int, busy: int) -> None:
         self.due = busy + 8 * _MILLISECOND
-        if busy >= self._cores_due:
+        if self._reads_cores and busy >= self._cores_due:
             began = time.thread_time_ns()
             self._read_cores(now)
             # What a young worker's first steps cost says nothing about the later ones.
@@ -83,7 +89,8 @@ class Gauges:
         used = resource.getrusage(resource.RUSAGE_SELF)
         # Each page that a process gains costs it a fault, or raises its peak if it is a huge one.
         touched = used.ru_minflt * mmap.PAGESIZE + ((used.ru_maxrss - self._first_peak) << 10)
-        if touched >= max(_FIRST_FOOTPRINT, self._touched + self._has_footprint() * (1 << 20)):
+        enough = max(_FIRST_FOOTPRINT, self._touched + self._has_footprint() * (1 << 20))
+        if self._reads_memory and touched >= enough:
             self.due = min(self.due, busy + _MILLISECOND)
             if now >= self._memory_due:
                 self._touched = touched
@@ -133,13 +140,15 @@ class Gauges:
         began, is_routine = time.thread_time_ns(), self._has_footprint()
         if self._footprint is not None:
             self._footprint.advance(_LONGEST_STEP)
-            self.grown = self._footprint.grown
+            # What one unusually large sample has left behind is gone by the next reading.
+            self.grown = min(self._last_grown, self._footprint.grown)
+            self._last_grown = self._footprint.grown
         elif self._maps is None:
             self._maps = proc.read("/proc/self/maps")
         else:
             self._footprint, self._maps = Footprint("self", self._maps), None
         pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
-        self._memory_due = now + int(pause)
+        self._memory_due = now + min(int(pause), _LONGEST_PAUSE)
 
 
 def _schedules() -> dict[int, list[int]]:

@@ -67,7 +67,6 @@ class Outbox:
                 self.clock.switch(Activity.SENDING)
             encoded = codec.encode(item, self._trainer)
             if not isinstance(encoded, bytes):
-                self.clock.look_into(batch, encoded.pickled_bytes)
                 encoded.plan()
         except Exception:
             self._fail(index, self._wrapper())

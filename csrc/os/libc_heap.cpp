@@ -1,5 +1,6 @@
 #include "os/libc_heap.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 #include <unistd.h>
 
@@ -37,23 +38,41 @@ bool environment_sets_thresholds() {
   });
 }
 
-// A block in glibc's heap may use the first word of the next one, so its size is an odd number of
-// words. That is so neither for a block with a mapping of its own nor with other allocators.
-bool is_in_glibc_heap(void* block) { return malloc_usable_size(block) / sizeof(size_t) % 2 == 1; }
+// Another allocator may export a function of the same name, so this asks glibc for its own.
+void* from_glibc(const char* name) {
+  void* glibc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
+  return glibc != nullptr ? dlsym(glibc, name) : nullptr;
+}
+
+// The result of mallinfo2, or of mallinfo, whose narrower fields are all there is before
+// glibc 2.33.
+template <typename Field>
+struct Mallinfo {
+  Field arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+};
+
+template <typename Field>
+MallocUsage usage_from(void* function) {
+  const auto info = reinterpret_cast<Mallinfo<Field> (*)()>(function)();
+  return {.in_heap = info.uordblks,
+          .free_in_heap = info.fordblks,
+          .mapped = info.hblkhd,
+          .mappings = info.hblks};
+}
 
 // A gap serves a request whatever the thresholds are, so the main heap's are filled first.
 bool heap_grows_for_large_block() {
+  constexpr uint64_t kSize = kLargestAutomaticThreshold * 3 / 4;
+  const MallocUsage before = malloc_usage();
   std::array<void*, 16> blocks{};
   const void* const end = sbrk(0);
-  bool in_heap = false;
   for (void*& block : blocks) {
-    block = std::malloc(kLargestAutomaticThreshold * 3 / 4);
-    if (block == nullptr) break;
-    in_heap = is_in_glibc_heap(block);
-    if (!in_heap || sbrk(0) != end || std::greater<>()(block, end)) break;
+    block = std::malloc(kSize);
+    if (block == nullptr || sbrk(0) != end || std::greater<>()(block, end)) break;
   }
+  const MallocUsage after = malloc_usage();
   for (void* block : blocks) std::free(block);
-  return in_heap;
+  return after.mappings == before.mappings && after.in_heap >= before.in_heap + (kSize / 2);
 }
 
 std::chrono::nanoseconds time_on(clockid_t clock) {
@@ -64,12 +83,22 @@ std::chrono::nanoseconds time_on(clockid_t clock) {
 
 }  // namespace
 
+MallocUsage malloc_usage() {
+  static void* const wide = from_glibc("mallinfo2");
+  static void* const narrow = from_glibc("mallinfo");
+  if (wide != nullptr) return usage_from<size_t>(wide);
+  return narrow != nullptr ? usage_from<unsigned>(narrow) : MallocUsage{};
+}
+
 // No call reads what mallopt has set. But freeing a mapped block raises the threshold for mapping,
-// unless one of the thresholds has been set, so a second such block shows which is the case.
+// unless one of the thresholds has been set, so a second such block shows which is the case. The
+// third is for when another thread's blocks have upset the counts.
 bool malloc_is_untuned() {
   if (environment_sets_thresholds()) return false;
-  if (heap_grows_for_large_block()) return true;
-  return heap_grows_for_large_block();
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    if (heap_grows_for_large_block()) return true;
+  }
+  return false;
 }
 
 #ifdef __GLIBC__
@@ -86,6 +115,15 @@ void trim_malloc() { malloc_trim(0); }
 void set_malloc_thresholds(uint64_t /*mapped*/, uint64_t /*trimmed*/) {}
 void trim_malloc() {}
 #endif
+
+// A block shrinks in place, and what is left of it keeps its gap apart from the next one.
+void make_room_for_small_blocks() {
+  constexpr size_t kGap = 60'000;
+  static std::array<void*, 32> dividers{};
+  if (dividers.front() != nullptr) return;  // a worker's worker has inherited them
+  for (void*& divider : dividers) divider = std::malloc(kGap);
+  for (void*& divider : dividers) divider = std::realloc(divider, 1);
+}
 
 bool malloc_has_resident(uint64_t size) {
   auto* block = static_cast<std::byte*>(std::malloc(size));

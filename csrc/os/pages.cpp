@@ -14,6 +14,11 @@
 #include "os/os.h"
 
 namespace shmpool::os {
+namespace {
+
+constexpr int kPrivatePages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+}  // namespace
 
 bool huge_pages_are_wanted() {
   if (const char* setting = std::getenv("NUMPY_MADVISE_HUGEPAGE")) {
@@ -41,33 +46,54 @@ uint64_t resident_bytes(std::byte* start, uint64_t size) {
   return pages * page;
 }
 
-Pages::Pages(uint64_t size, uint64_t alignment)
-    : mapped_size_(size + alignment),
-      mapped_(mmap(nullptr, mapped_size_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                   -1, 0)),
-      start_(static_cast<std::byte*>(mapped_)) {
-  if (mapped_ == MAP_FAILED) {
-    throw std::system_error(errno, std::generic_category(),
-                            "shmpool could not reserve addresses for a worker's arena");
+// The kernel fills a free range from one of its ends, so the middle is the last to be taken.
+Pages::Pages(uint64_t capacity, uint64_t unit) {
+  const uint64_t span = 2 * (capacity + unit);
+  if (void* room = mmap(nullptr, span, PROT_NONE, kPrivatePages, -1, 0); room != MAP_FAILED) {
+    munmap(room, span);
+    start_ = static_cast<std::byte*>(room) + capacity;
+    start_ += -std::bit_cast<uintptr_t>(start_) % unit;
   }
-  start_ += -std::bit_cast<uintptr_t>(mapped_) % alignment;
-  prefer_huge(0, size);
+  if (start_ == nullptr || !grow_to(unit)) {
+    throw std::system_error(ENOMEM, std::generic_category(),
+                            "shmpool could not find addresses for a worker's arena");
+  }
 }
 
-Pages::~Pages() { munmap(mapped_, mapped_size_); }
+Pages::~Pages() { shrink_to(0); }
+
+// The address is only a hint, so that nothing which is already there is replaced.
+bool Pages::grow_to(uint64_t size) {
+  const uint64_t end = size_;
+  if (size <= end) return true;
+  void* added = mmap(at(end), size - end, PROT_READ, kPrivatePages, -1, 0);
+  if (added != at(end)) {
+    if (added != MAP_FAILED) munmap(added, size - end);
+    return false;
+  }
+  prefer_huge(end, size - end);
+  size_ = size;
+  return true;
+}
+
+// The size falls first, because another allocator can have the addresses once they are unmapped.
+void Pages::shrink_to(uint64_t size) {
+  if (size < size_) munmap(at(size), size_.exchange(size) - size);
+}
 
 bool Pages::expose(uint64_t offset, uint64_t size) const {
   return mprotect(at(offset), size, PROT_READ | PROT_WRITE) == 0;
 }
 
 bool Pages::discard(uint64_t offset, uint64_t size) const {
-  return madvise(at(offset), size, MADV_DONTNEED) == 0;
+  const uint64_t end = std::min<uint64_t>(offset + size, size_);
+  return offset >= end || madvise(at(offset), end - offset, MADV_DONTNEED) == 0;
 }
 
 // Only a new mapping ends the commitment. Taking away the right to write does not.
 bool Pages::withdraw(uint64_t offset, uint64_t size) const {
-  constexpr int kInPlace = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-  if (mmap(at(offset), size, PROT_READ, kInPlace, -1, 0) == MAP_FAILED) return false;
+  if (mmap(at(offset), size, PROT_READ, kPrivatePages | MAP_FIXED, -1, 0) == MAP_FAILED)
+    return false;
   prefer_huge(offset, size);
   return true;
 }

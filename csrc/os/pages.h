@@ -1,8 +1,9 @@
 // Private memory that is handled in pages, for a worker's arena. Of Pages only the constructor
 // throws, since the rest is called from inside allocators.
-// Locking: none of its own.
+// Locking: the caller's, but any thread may call at() and size().
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,19 +14,25 @@ bool huge_pages_are_wanted();
 // How many of these bytes, which start on a page, are in memory.
 uint64_t resident_bytes(std::byte* start, uint64_t size);
 
-// A reserved range of addresses that starts on a multiple of `alignment`. It prefers huge pages if
-// they are wanted. It is inaccessible until exposed, so that neither mlockall nor strict overcommit
-// pays for it.
+// A range of addresses that starts on a multiple of `unit`, and grows and shrinks in place. It
+// starts with one unit, where there is room for `capacity` bytes. That room is not reserved, since
+// it would count against ulimit -v. New pages are withdrawn, and prefer huge pages if those are
+// wanted.
 class Pages {
  public:
-  Pages(uint64_t size, uint64_t alignment);
+  Pages(uint64_t capacity, uint64_t unit);
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
   ~Pages();
 
   [[nodiscard]] std::byte* at(uint64_t offset) const { return start_ + offset; }
+  [[nodiscard]] uint64_t size() const { return size_; }
+  // Fails if another mapping is in the way, or if the process may map no more.
+  [[nodiscard]] bool grow_to(uint64_t size);
+  void shrink_to(uint64_t size);
   [[nodiscard]] bool expose(uint64_t offset, uint64_t size) const;
   // Returns the pages to the system, after which they read as zeros. Locked pages refuse.
+  // What lies past size() belongs to others, and is left alone.
   bool discard(uint64_t offset, uint64_t size) const;
   // Discards them, and stops them from counting against ulimit -d and strict overcommit. They can
   // be read, but not written until they are exposed again.
@@ -37,9 +44,8 @@ class Pages {
   void prefer_huge(uint64_t offset, uint64_t size) const;
 
   bool huge_ = huge_pages_are_wanted();
-  uint64_t mapped_size_;
-  void* mapped_;
-  std::byte* start_;
+  std::byte* start_ = nullptr;
+  std::atomic<uint64_t> size_ = 0;
 };
 
 }  // namespace shmpool::os

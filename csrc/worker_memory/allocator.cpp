@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "os/os.h"
+#include "worker_memory/heap_blocks.h"
 #include "worker_memory/malloc_cache.h"
 
 namespace shmpool::worker_memory {
@@ -23,15 +24,16 @@ struct Caches {
 // Never destroyed: tensors are still freed while the process exits.
 std::atomic<Caches*> the_caches;
 std::atomic<Lender*> the_lender;
+HeapBlocks heap_blocks;
 
 Arena* arena_of(const void* data) {
   Caches* caches = the_caches;
   return caches != nullptr && caches->arena.contains(data) ? &caches->arena : nullptr;
 }
 
-Lender* possible_lender_of(const void* data) {
-  const bool aligned = (std::bit_cast<uintptr_t>(data) & (os::page_size() - 1)) == 0;
-  return data != nullptr && aligned ? the_lender.load() : nullptr;
+// Loans and heap blocks do, so most of the libraries' own pointers need no search.
+bool starts_a_page(const void* data) {
+  return data != nullptr && (std::bit_cast<uintptr_t>(data) & (os::page_size() - 1)) == 0;
 }
 
 void guard_against_forks() {
@@ -55,7 +57,7 @@ void guard_against_forks() {
 bool start(const Headroom& headroom, std::optional<uint64_t> cache) {
   const uint64_t most = cache.value_or(kLargestArena);
   if (the_caches == nullptr) {
-    // Under ulimit -v, the addresses that the arena reserves are lost to everything else.
+    // Under ulimit -v, the room that the arena looks for must fit.
     const uint64_t capacity = std::min(kLargestArena, os::address_space_left() / 8);
     if (std::min(most, capacity) < kChunk) return true;
     the_caches = new Caches(capacity / kChunk * kChunk);
@@ -99,16 +101,21 @@ void* allocate(size_t size, Contents contents) noexcept {
   }
   Caches* caches = the_caches;
   if (caches == nullptr) return nullptr;
+  caches->heap.look();
   // What a decoder has just freed can hold the tensors that are made from its output. Otherwise
   // the two caches would each grow to the worker's peak.
-  const bool malloc_has_it = size >= kChunk && !must_be_fresh &&
-                             caches->arena.must_grow_for(size) && caches->heap.has_at_hand(size);
-  return malloc_has_it ? nullptr : caches->arena.allocate(size, contents);
+  if (size >= kChunk && !must_be_fresh && caches->arena.must_grow_for(size) &&
+      caches->heap.is_better_for(size)) {
+    if (void* data = heap_blocks.allocate(size, contents)) return data;
+  }
+  return caches->arena.allocate(size, contents);
 }
 
 size_t size_of(const void* data) noexcept {
   if (Arena* arena = arena_of(data)) return arena->size_of(data);
-  Lender* lender = possible_lender_of(data);
+  if (!starts_a_page(data)) return 0;
+  if (const uint64_t size = heap_blocks.size_of(data); size > 0) return size;
+  Lender* lender = the_lender;
   return lender != nullptr ? lender->size_of(data) : 0;
 }
 
@@ -117,8 +124,9 @@ bool release(void* data) noexcept {
     arena->free(data);
     return true;
   }
-  Lender* lender = possible_lender_of(data);
-  return lender != nullptr && lender->take_back(data);
+  if (!starts_a_page(data)) return false;
+  Lender* lender = the_lender;
+  return heap_blocks.free(data) || (lender != nullptr && lender->take_back(data));
 }
 
 void move_out(void* data, void* destination, size_t size) noexcept {

@@ -17,6 +17,8 @@ namespace {
 constexpr auto kPeriod = std::chrono::seconds(4);
 constexpr uint64_t kBatchesInPeriod = 16;
 constexpr uint64_t kTrustedAtFirst = (64 << 20) / kChunk;
+// Under ulimit -v, the arena's addresses are lost to everything else, also where it has gaps.
+constexpr uint64_t kAddressesLeftForEachUsed = 16;
 
 auto chunks_under(Range range) {
   return std::views::iota(range.offset / kChunk, round_up(range.end(), kChunk) / kChunk);
@@ -34,7 +36,7 @@ Range whole_chunks(Range range) {
 // end.
 Arena::Arena(uint64_t capacity)
     : capacity_(capacity),
-      pages_(capacity + kChunk, kChunk),
+      pages_(capacity, kChunk),
       extents_(new Heap::Extent[Heap::extents_for(capacity / kSmallest)]),
       allocations_(new Allocation[capacity / kSmallest]),
       heap_(state_, extents_.get()),
@@ -48,6 +50,8 @@ void Arena::open(const Headroom& headroom, uint64_t cache) {
   headroom_.emplace(headroom);
   cache_ = cache / kChunk;
   short_ = refused_ = false;
+  peaks_ = {};  // a worker's own worker has batches of its own
+  peak_ = 0;
   keep_what_is_needed();
 }
 
@@ -56,7 +60,7 @@ void* Arena::allocate(uint64_t size, Contents contents) noexcept {
   active_ = true;
   const std::optional<Range> range = place_for(size);
   const uint64_t fresh = range ? fresh_chunks(*range) : 0;
-  if (!range || (fresh > 0 && !may_grow(fresh))) return decline(size);
+  if (!range || (fresh > 0 && !(may_grow(fresh) && reach(*range)))) return decline(size);
   const Range whole = whole_chunks(*range);
   const bool on_trial = fresh > 0 && whole.size > 0 && used_ + (size / kChunk) > trusted_;
   const bool afresh = on_trial || (contents == Contents::kZeros && size > kLargestToTouch);
@@ -114,7 +118,12 @@ Arena::Usage Arena::usage() noexcept {
 
 void Arena::end_batch() noexcept {
   const std::scoped_lock lock(mutex_);
+  if (!batch_is_unusual()) current_.most = std::max(current_.most, peak_);
+  // A batch that took nothing here says nothing about how much the others take.
+  if (peak_ > 0) peaks_.add((peak_ - std::min(peak_, fewest_used())) * kChunk);
+  peak_ = 0;
   if (++batches_ == kBatchesInPeriod) start_period();
+  keep_what_is_needed();
 }
 
 void Arena::give_back() noexcept {
@@ -160,7 +169,7 @@ uint64_t Arena::check_invariants() {
     ++index;
   }
   invariant(used == used_ && dirty == dirty_, "the counts of chunks are true");
-  invariant(current_.fewest <= used && used <= current_.most, "the period includes the present");
+  invariant(current_.fewest <= used, "the period includes the present");
   return (dirty - used) * kChunk;
 }
 
@@ -170,6 +179,10 @@ uint64_t Arena::offset_of(const void* data) const {
 
 // Chunks that stayed in use all along hold a dataset's own cache, which stock would hold too.
 uint64_t Arena::fewest_used() const { return std::min(current_.fewest, previous_.fewest); }
+
+bool Arena::batch_is_unusual() const {
+  return peaks_.is_unusual((peak_ - std::min(peak_, fewest_used())) * kChunk);
+}
 
 bool Arena::has_room(uint64_t chunks) const {
   constexpr uint64_t kForFullMargin = 1 << 30;
@@ -199,12 +212,20 @@ bool Arena::may_grow(uint64_t chunks) {
   return !refused_;
 }
 
+bool Arena::reach(Range range) try {
+  const uint64_t end = round_up(range.end(), kChunk);
+  if (end <= exposed_ * kChunk) return true;
+  if (end > os::address_space_left() / kAddressesLeftForEachUsed) return false;
+  if (!pages_.grow_to(end + kChunk)) return false;
+  exposed_ = end / kChunk;
+  return true;
+} catch (const std::exception&) {  // there is a limit, and /proc cannot be read
+  return false;
+}
+
 bool Arena::expose(Range range) {
   const uint64_t start = range.offset / kChunk * kChunk;
-  const uint64_t end = round_up(range.end(), kChunk);
-  if (end > exposed_ * kChunk && !pages_.withdraw(end, kChunk)) return false;
-  exposed_ = std::max(exposed_, end / kChunk);
-  return pages_.expose(start, end - start);
+  return pages_.expose(start, round_up(range.end(), kChunk) - start);
 }
 
 // What malloc is about to take must not come on top of what is kept.
@@ -225,7 +246,7 @@ void Arena::occupy(Range range, Contents contents) {
     if (chunk.dirty == 0) ++dirty_;
     chunk.dirty = std::max<uint32_t>(chunk.dirty, std::min(range.end() - start, kChunk));
   }
-  current_.most = std::max(current_.most, used_);
+  peak_ = std::max(peak_, used_);
 }
 
 // One byte written makes a whole huge page resident. So only memory that the worker was seen to
@@ -252,12 +273,18 @@ void Arena::keep_at_most(uint64_t chunks) {
     if (chunks_[chunk].users > 0 || chunks_[chunk].dirty == 0) continue;
     withdraw({.offset = chunk * kChunk, .size = kChunk});
   }
+  while (exposed_ > 0 && chunks_[exposed_ - 1].dirty == 0) --exposed_;
+  pages_.shrink_to((exposed_ + 1) * kChunk);
 }
 
+// An unusual batch keeps enough for its ordinary samples, and none of its own peak.
 void Arena::keep_what_is_needed() {
-  const uint64_t most = std::max(current_.most, previous_.most);
+  const bool unusual = batch_is_unusual();
+  const uint64_t most = std::max({current_.most, previous_.most, used_, unusual ? 0 : peak_});
   const uint64_t for_gaps = (most - fewest_used() + 3) / 4;
-  keep_at_most(short_ ? 0 : std::min(cache_, most + for_gaps - used_));
+  const uint64_t needed =
+      unusual ? std::max(peaks_.usual(), Peaks::kSlack) / kChunk : most + for_gaps - used_;
+  keep_at_most(short_ ? 0 : std::min(cache_, needed));
 }
 
 void Arena::keep_nothing() {
@@ -272,7 +299,7 @@ void Arena::keep_nothing() {
 }
 
 void Arena::start_period() {
-  previous_ = std::exchange(current_, {.most = used_, .fewest = used_});
+  previous_ = std::exchange(current_, {.most = 0, .fewest = used_});
   batches_ = 0;
   keep_what_is_needed();
 }

@@ -14,6 +14,7 @@
 #include "heap/heap.h"
 #include "limits/headroom.h"
 #include "os/pages.h"
+#include "worker_memory/peaks.h"
 
 namespace shmpool::worker_memory {
 
@@ -44,7 +45,7 @@ class Arena {
   void free(void* data) noexcept;
   // Copies the first `size` bytes of `data` and frees it, without holding a large one twice.
   void move_out(void* data, void* destination, uint64_t size) noexcept;
-  [[nodiscard]] bool contains(const void* data) const { return offset_of(data) < capacity_; }
+  [[nodiscard]] bool contains(const void* data) const { return offset_of(data) < pages_.size(); }
   uint64_t size_of(const void* data) noexcept;
   // Whether allocate() would have to take more memory from the system.
   bool must_grow_for(uint64_t size) noexcept;
@@ -73,15 +74,18 @@ class Arena {
     bool on_trial;  // it has small pages, in case its owner touches little of it
   };
   struct Period {
-    uint64_t most = 0, fewest = 0;  // chunks in use at once
+    uint64_t most = 0,
+             fewest = 0;  // chunks in use at once; unusual batches do not count for the most
   };
 
   [[nodiscard]] uint64_t offset_of(const void* data) const;
   [[nodiscard]] uint64_t fewest_used() const;
+  [[nodiscard]] bool batch_is_unusual() const;
   [[nodiscard]] bool has_room(uint64_t chunks) const;
   [[nodiscard]] std::optional<Range> place_for(uint64_t size) const;
   [[nodiscard]] uint64_t fresh_chunks(Range range) const;
   bool may_grow(uint64_t chunks);
+  bool reach(Range range);
   bool expose(Range range);
   void* decline(uint64_t size);
   void occupy(Range range, Contents contents);
@@ -93,7 +97,7 @@ class Arena {
   void start_period();
 
   const uint64_t capacity_;
-  const os::Pages pages_;
+  os::Pages pages_;
   std::mutex mutex_;
   // These two are left uninitialised, so that they take memory only as far as they are used.
   // NOLINTBEGIN(modernize-avoid-c-arrays)
@@ -106,7 +110,7 @@ class Arena {
 
   std::optional<Headroom> headroom_;
   uint64_t cache_ = 0;     // in chunks, as are the next four
-  uint64_t exposed_ = 0;   // no allocation has reached past these
+  uint64_t exposed_ = 0;   // none past these is dirty, and only one more is mapped
   uint64_t used_ = 0;      // those with users
   uint64_t dirty_ = 0;     // those in use or kept
   uint64_t trusted_;       // how many may be in use before new allocations go on trial
@@ -115,6 +119,8 @@ class Arena {
   bool active_ = false;    // something has been allocated since then
   bool has_gaps_ = false;  // something has been freed since keep_nothing()
 
+  Peaks peaks_;
+  uint64_t peak_ = 0;  // the most chunks that the current batch has had in use
   Period current_, previous_;
   uint64_t batches_ = 0;  // in the current period
   Clock::time_point period_end_, last_active_;

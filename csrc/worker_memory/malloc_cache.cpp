@@ -19,6 +19,15 @@ constexpr auto kBusyCpuTime = std::chrono::milliseconds(10);
 // A trim visits every large gap in the heap, and a forked worker has all of the trainer's. So
 // the next one waits this many times as long as the last one took.
 constexpr int kPauseAfterTrim = 20;
+// Stock pays about this for freeing the pages too, so that part of a trim calls for no pause.
+constexpr auto kToFreeOneMiB = std::chrono::microseconds(200);
+// A look reads a file in /proc.
+constexpr auto kBetweenLooks = std::chrono::milliseconds(25);
+// What is kept hides how little a later batch needs. So a large amount is given back after each
+// batch, until this many have needed it.
+constexpr uint64_t kBatchesToTrust = 3;
+
+uint64_t allocated(const os::MallocUsage& usage) { return usage.in_heap + usage.mapped; }
 
 }  // namespace
 
@@ -29,17 +38,22 @@ bool MallocCache::open(std::optional<uint64_t> cache) {
   cache_ = cache;
   short_ = false;
   set_thresholds();
+  os::make_room_for_small_blocks();
   // Reusing what the trainer had free takes memory, but does not show as growth.
   if (cache) trim();
+  peaks_ = {};
+  in_batch_ = false;
+  period_end_ = Clock::now() + kBetweenTrims;
   start_afresh();
   return true;
 }
 
-bool MallocCache::has_at_hand(uint64_t size) noexcept {
+// The arena's huge pages are faster, so it gives way only where a decoder is the larger user.
+bool MallocCache::is_better_for(uint64_t size) noexcept {
   const std::scoped_lock lock(mutex_);
-  // Without growth, the piece would be one that the trainer had free, and writing would copy it.
-  return open_ && size < kLargestInHeap && (measured_ >= size || measure() >= size) &&
-         os::malloc_has_resident(size);
+  if (!open_ || size >= kLargestInHeap) return false;
+  const uint64_t least = std::max({size, Peaks::kSlack, arena_.usage().total});
+  return (measured_ >= least || measure() >= least) && os::malloc_has_resident(size);
 }
 
 uint64_t MallocCache::kept() noexcept {
@@ -47,13 +61,31 @@ uint64_t MallocCache::kept() noexcept {
   return open_ ? measure() : 0;
 }
 
+void MallocCache::look() noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (open_) trim_if_unusual(Clock::now());
+}
+
 void MallocCache::end_batch() noexcept {
   const std::scoped_lock lock(mutex_);
   active_ = true;
   if (!open_) return;
   const auto now = Clock::now();
+  if (now >= next_look_) {
+    next_look_ = now + kBetweenLooks;
+    measure();
+  }
+  const uint64_t peak = std::exchange(peak_, measured_);
+  if (std::exchange(in_batch_, true)) peaks_.add(peak);
+  const bool is_doubtful =
+      peaks_.count() < kBatchesToTrust ? measured_ > Peaks::kSlack : peaks_.is_unusual(measured_);
   const bool may_trim = cache_ || now >= next_trim_;  // the user's bound is worth any wait
-  if (now < period_end_ && !(may_trim && keeps_too_much())) return;
+  if (now >= period_end_) {
+    peaks_ = {};
+    period_end_ = now + kBetweenTrims;
+  } else if (!may_trim || !(is_doubtful || keeps_too_much())) {
+    return;
+  }
   trim();
   start_afresh();
 }
@@ -80,6 +112,8 @@ void MallocCache::tend(bool memory_is_short, Clock::time_point now) noexcept {
     start_afresh();
   } else if (now >= next_trim_ && worked_ && keeps_too_much()) {
     trim();  // the floor stays, or it would include the temporaries of this sample
+  } else {
+    trim_if_unusual(now);
   }
   cpu_time_ = os::process_cpu_time();
 }
@@ -95,13 +129,28 @@ int64_t MallocCache::outside_arena() const {
 }
 
 uint64_t MallocCache::measure() {
-  return measured_ = std::max<int64_t>(0, outside_arena() - floor_);
+  measured_ = std::max<int64_t>(0, outside_arena() - floor_);
+  peak_ = std::max(peak_, measured_);
+  return measured_;
 }
 
 bool MallocCache::keeps_too_much() {
   if (!short_ && !cache_) return false;
   const uint64_t allowed = short_ ? 0 : *cache_ - std::min(*cache_, arena_.usage().kept);
   return measure() > std::max(allowed, kChunk);
+}
+
+// Growth that is still allocated belongs to the sample in hand, or to the dataset's own cache.
+void MallocCache::trim_if_unusual(Clock::time_point now) {
+  if (now < next_look_ || peaks_.count() < kBatchesToTrust) return;
+  next_look_ = now + kBetweenLooks;
+  if (!peaks_.is_unusual(measure()) || now < next_trim_) return;
+  const auto began = os::thread_cpu_time();
+  const os::MallocUsage usage = os::malloc_usage();
+  const uint64_t in_use = allocated(usage) - std::min(allocated(usage), allocated_);
+  const uint64_t kept = std::min(usage.free_in_heap, measured_ - std::min(measured_, in_use));
+  next_trim_ = now + (kPauseAfterTrim * (os::thread_cpu_time() - began));
+  if (peaks_.is_unusual(kept)) trim();
 }
 
 // Glibc cannot be told to adjust them itself again. The most that it would choose comes closest.
@@ -112,17 +161,20 @@ void MallocCache::set_thresholds() const {
 }
 
 void MallocCache::trim() {
+  const uint64_t before = measured_;
   const auto began = os::thread_cpu_time();
   os::trim_malloc();
-  next_trim_ = Clock::now() + (kPauseAfterTrim * (os::thread_cpu_time() - began));
+  const auto took = os::thread_cpu_time() - began;
+  const auto freed = static_cast<int64_t>(before - std::min(before, measure())) >> 20;
+  next_trim_ = Clock::now() + (kPauseAfterTrim * (took - (freed * kToFreeOneMiB)));
   measured_ = 0;
 }
 
 void MallocCache::start_afresh() {
   floor_ = outside_arena();
-  measured_ = 0;
+  allocated_ = allocated(os::malloc_usage());
+  measured_ = peak_ = 0;
   worked_ = false;
-  period_end_ = Clock::now() + kBetweenTrims;
 }
 
 }  // namespace shmpool::worker_memory

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "worker_memory/arena.h"
+#include "worker_memory/peaks.h"
 
 namespace shmpool::worker_memory {
 
@@ -22,11 +23,13 @@ class MallocCache {
   // and stays closed, if the user has chosen another allocator or has set malloc's thresholds.
   bool open(std::optional<uint64_t> cache);
 
-  // Whether malloc keeps a free piece of this size, which would serve as well as new memory.
-  bool has_at_hand(uint64_t size) noexcept;
+  // Whether malloc should serve a request for which the arena would have to grow.
+  bool is_better_for(uint64_t size) noexcept;
   // No less than it keeps, since the worker's other growth counts too.
   uint64_t kept() noexcept;
 
+  // Gives back what an unusual sample has freed. It is cheap enough for every large allocation.
+  void look() noexcept;
   void end_batch() noexcept;
   void give_back() noexcept;
   void tend(bool memory_is_short, Clock::time_point now) noexcept;
@@ -40,6 +43,7 @@ class MallocCache {
   [[nodiscard]] int64_t outside_arena() const;
   uint64_t measure();
   bool keeps_too_much();
+  void trim_if_unusual(Clock::time_point now);
   void set_thresholds() const;
   void trim();
   void start_afresh();
@@ -48,14 +52,18 @@ class MallocCache {
   std::mutex mutex_;
   std::optional<uint64_t> cache_;
   bool open_ = false;
-  bool short_ = false;     // memory was short at the last tend()
-  bool active_ = false;    // a batch has ended since then
-  bool worked_ = false;    // the worker has been busy since start_afresh()
-  int64_t floor_ = 0;      // outside_arena() at start_afresh()
-  uint64_t measured_ = 0;  // the last result of measure()
+  bool short_ = false;      // memory was short at the last tend()
+  bool active_ = false;     // a batch has ended since then
+  bool in_batch_ = false;   // end_batch() is also called before the first batch
+  bool worked_ = false;     // the worker has been busy since start_afresh()
+  int64_t floor_ = 0;       // outside_arena() at start_afresh()
+  uint64_t measured_ = 0;   // the last result of measure()
+  uint64_t peak_ = 0;       // its largest in the current batch
+  uint64_t allocated_ = 0;  // the bytes in malloc's blocks at start_afresh()
+  Peaks peaks_;
 
   std::chrono::nanoseconds cpu_time_{};  // the process's, at the last tend()
-  Clock::time_point last_active_, next_trim_, period_end_;
+  Clock::time_point last_active_, next_look_, next_trim_, period_end_;
 };
 
 }  // namespace shmpool::worker_memory

@@ -5,6 +5,7 @@ import ctypes.util
 import io
 import os
 import resource
+import statistics
 import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -120,6 +121,30 @@ def test_tensors_take_what_malloc_has_free_and_keep_their_values(pool):
     assert grown < PIECE and largest == [0, 1, 2, 0]
 
 
+def test_memory_of_an_unusual_sample_goes_back_before_the_next_one_ends(pool):
+    def work(index):
+        before = private_memory()
+        if index % 5 == 0:
+            leave_gaps()
+        if index == 5:
+            busy_until(lambda: private_memory() < before + 3 * PIECE)
+        pieces(1)
+        time.sleep(0.03)
+        return before
+
+    first, *later = items(work, 12, worker_init_fn=without_gaps)
+    assert statistics.median_high(later) < first + 4 * PIECE and later[-1] < first + 4 * PIECE
+
+
+def test_memory_that_every_batch_needs_is_kept_from_one_to_the_next(pool):
+    def work(_):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        pieces()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert statistics.median_low(list(items(work, 10, worker_init_fn=without_gaps))[4:]) < PAGES
+
+
 def test_idle_worker_gives_it_back(pool):
     def work(_):
         before = private_memory()
@@ -149,14 +174,15 @@ def test_cache_setting_covers_malloc_and_the_arena_together(no_pool_yet, monkeyp
 
     def work(index):
         at_first = private_memory()
-        if index == 2:
+        if index == 5:
             torch.ones(15 * MIB)
-        if index % 2 == 0:
-            leave_gaps()
+        vars(leave_gaps).clear()
+        leave_gaps()
+        time.sleep(0.03)
         return at_first
 
     # Malloc's 96 MiB fit the setting alone, but not beside the arena's 60.
-    start, alone, _, together = items(work, 4)
+    start, *_, alone, together = items(work, 7)
     assert alone - start > 8 * PIECE
     assert together - start < 120 * MIB + 2 * PIECE
 

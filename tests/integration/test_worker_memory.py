@@ -166,6 +166,32 @@ def test_memory_that_was_given_back_no_longer_counts_against_ulimit_d(pool):
     in_worker(check)
 
 
+def test_worker_that_limits_its_addresses_can_allocate_as_on_stock(no_pool_yet):
+    def beside_the_pools():
+        lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        edges = [line[0].split("-") for line in lines if "shmpool" not in line[-1]]
+        return sum(int(end, 16) - int(start, 16) for start, end in edges)
+
+    def work():
+        leave_used_memory()
+        added = beside_the_pools() - before
+        resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 2048 * MIB, -1))
+        held = []
+        for make in (np.empty, lambda size, _: torch.empty(size, dtype=torch.uint8)):
+            large = make(1900 * MIB, np.uint8)
+            held.append(pattern(len(held), MIB))
+            del large
+            assert len(bytes(1900 * MIB)) == 1900 * MIB
+        assert all(torch.equal(tensor, pattern(at, MIB)) for at, tensor in enumerate(held))
+        return added, kept_of(FILLED["torch"])
+
+    shmpool.enable()
+    before = beside_the_pools()
+    added, kept = in_worker(work)
+    # Each new thread has a stack, and malloc reserves up to 128 MiB for it.
+    assert added < 512 * MIB and kept > LARGE - 4 * MIB
+
+
 def mapping_of(tensor):
     """What the kernel says of the mapping that has the tensor."""
     for mapping in re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text()):

@@ -11,6 +11,7 @@
 
 #include "support.h"
 #include "worker_memory/allocator.h"
+#include "worker_memory/heap_blocks.h"
 #include "worker_memory/numpy_hook.h"
 
 using namespace shmpool::worker_memory;
@@ -57,10 +58,16 @@ struct Fixture {
   Arena::Clock::time_point now;
 };
 
+// Pages that the arena has unmapped count as absent.
 uint64_t resident(void* data, uint64_t size) {
-  std::vector<unsigned char> flags(size / getpagesize());
-  CHECK(mincore(data, size, flags.data()) == 0);
-  return std::ranges::count(flags, 1) * getpagesize();
+  uint64_t bytes = 0;
+  for (uint64_t at = 0; at < size; at += getpagesize()) {
+    unsigned char flags = 0;
+    if (mincore(static_cast<std::byte*>(data) + at, 1, &flags) == 0 && flags == 1) {
+      bytes += getpagesize();
+    }
+  }
+  return bytes;
 }
 
 // An allocation with one word on every page. Allocations start on pages, so two that overlap
@@ -199,12 +206,57 @@ TEST(arena_keeps_the_recent_peak_and_forgets_an_old_one) {
   CHECK(std::bit_cast<uintptr_t>(first) % kChunk == 0);
   f.arena.free(first);
   CHECK(resident(first, 40 * kMiB) == 40 * kMiB);
-  for (int batch = 0; batch < 32; ++batch) {
+  f.arena.end_batch();
+  for (int batch = 1; batch < 32; ++batch) {
     CHECK(f.kept() == 40 * kMiB);
     f.arena.free(f.filled(8 * kMiB));
     f.arena.end_batch();
   }
   CHECK(resident(first, 40 * kMiB) == 10 * kMiB);
+}
+
+TEST(arena_keeps_a_large_peak_only_once_most_batches_reach_it) {
+  Fixture f;
+  const auto batch = [&](uint64_t size) {
+    f.arena.free(f.filled(size));
+    const uint64_t kept_at_once = f.kept();
+    f.arena.end_batch();
+    return kept_at_once;
+  };
+  for (int round = 0; round < 4; ++round) {
+    for (int small = 0; small < 3; ++small) CHECK(batch(8 * kMiB) <= 10 * kMiB);
+    CHECK(batch(60 * kMiB) == 32 * kMiB && f.kept() == 10 * kMiB);
+  }
+  for (int round = 0; round < 13; ++round) batch(60 * kMiB);
+  CHECK(batch(60 * kMiB) == 60 * kMiB && f.kept() == 60 * kMiB);
+}
+
+TEST(arena_leaves_alone_a_mapping_that_is_in_its_way) {
+  Fixture f;
+  std::byte* first = f.filled(8 * kMiB);
+  void* place = first + (20 * kMiB);
+  CHECK(mmap(place, kMiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == place);
+  const Marked foreign(place, kMiB, 1, Contents::kZeros);
+  CHECK(!f.arena.contains(place));
+  CHECK(f.arena.allocate(40 * kMiB, Contents::kZeros) == nullptr);
+  CHECK(f.arena.allocate(400 * kMiB, Contents::kAny) == nullptr);
+  f.arena.free(f.filled(8 * kMiB));
+  f.arena.give_back();
+  CHECK(foreign.intact() && f.kept() == 0);
+}
+
+TEST(heap_blocks_are_aligned_zeroed_and_told_from_other_pointers) {
+  HeapBlocks blocks;
+  std::vector<Marked> live;
+  while (void* data = blocks.allocate(kMiB, Contents::kZeros)) {
+    live.emplace_back(data, kMiB, live.size() + 1, Contents::kZeros);
+  }
+  CHECK(live.size() == 16 && !blocks.free(live[0].data + 512));
+  for (const Marked& each : live) {
+    CHECK(each.intact() && blocks.size_of(each.data) == kMiB && blocks.free(each.data));
+    CHECK(blocks.size_of(each.data) == 0);
+  }
+  CHECK(blocks.free(blocks.allocate(kMiB, Contents::kAny)));
 }
 
 TEST(arena_keeps_little_more_than_its_peak_when_no_gap_fits) {

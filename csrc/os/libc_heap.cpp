@@ -122,7 +122,9 @@ void make_room_for_small_blocks() {
   static std::array<void*, 32> dividers{};
   if (dividers.front() != nullptr) return;  // a worker's worker has inherited them
   for (void*& divider : dividers) divider = std::malloc(kGap);
-  for (void*& divider : dividers) divider = std::realloc(divider, 1);
+  for (void*& divider : dividers) {
+    if (void* shrunk = std::realloc(divider, 1)) divider = shrunk;
+  }
 }
 
 bool malloc_has_resident(uint64_t size) {

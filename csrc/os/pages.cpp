@@ -17,6 +17,7 @@ namespace shmpool::os {
 namespace {
 
 constexpr int kPrivatePages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr int kInPlace = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
 
 }  // namespace
 
@@ -92,8 +93,7 @@ bool Pages::discard(uint64_t offset, uint64_t size) const {
 
 // Only a new mapping ends the commitment. Taking away the right to write does not.
 bool Pages::withdraw(uint64_t offset, uint64_t size) const {
-  if (mmap(at(offset), size, PROT_READ, kPrivatePages | MAP_FIXED, -1, 0) == MAP_FAILED)
-    return false;
+  if (mmap(at(offset), size, PROT_READ, kInPlace, -1, 0) == MAP_FAILED) return false;
   prefer_huge(offset, size);
   return true;
 }

@@ -165,7 +165,7 @@ void MallocCache::trim() {
   const auto began = os::thread_cpu_time();
   os::trim_malloc();
   const auto took = os::thread_cpu_time() - began;
-  const auto freed = static_cast<int64_t>(before - std::min(before, measure())) >> 20;
+  const auto freed = static_cast<int64_t>((before - std::min(before, measure())) >> 20U);
   next_trim_ = Clock::now() + (kPauseAfterTrim * (took - (freed * kToFreeOneMiB)));
   measured_ = 0;
 }

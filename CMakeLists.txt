@@ -10,9 +10,9 @@ include(csrc/sources.cmake)
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
-file(GLOB SHMPOOL_BINDINGS CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB SHMPOOL_BINDINGS CONFIGURE_DEPENDS csrc/interpreter/*.cpp csrc/codec/*.cpp csrc/bindings/*.cpp)
 pybind11_add_module(_core ${SHMPOOL_BINDINGS} ${SHMPOOL_SOURCES})
-# pybind11 is slow to compile, so the bindings are compiled as one unit.
+# pybind11 is slow to compile, so the files that use it are compiled as one unit.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(${SHMPOOL_SOURCES} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})

@@ -46,7 +46,7 @@ lint: $(VENV)/.extra-lint
 # Most of clang-tidy's time goes into the headers, so it reads the sources in a few large units.
 # With this name, its analyser looks into the files that a unit includes.
 TIDY_UNITS := bindings core tests soak
-tidy_bindings := $(wildcard csrc/bindings/*.cpp)
+tidy_bindings := $(wildcard csrc/interpreter/*.cpp csrc/codec/*.cpp csrc/bindings/*.cpp)
 tidy_core := $(filter-out $(tidy_bindings),$(wildcard csrc/*/*.cpp))
 tidy_soak := tests/native/soak.cpp tests/native/fate.cpp
 tidy_tests := $(filter-out $(tidy_soak),$(wildcard tests/native/*.cpp))

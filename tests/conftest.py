@@ -9,11 +9,11 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("support")
 # Pytest comes before torch, so shmpool preloads nothing, and every child would import these itself.
 multiprocessing.set_forkserver_preload(
-    ["torch", "numpy.random", "pytest", "shmpool._patches.loader"]
+    ["torch", "numpy.random", "pytest", "shmpool._loader.takeover"]
 )
 
 import shmpool  # noqa: E402
-from shmpool._runtime import runtime  # noqa: E402
+from shmpool._base.runtime import runtime  # noqa: E402
 
 gc.freeze()  # or every collection walks all of torch
 

@@ -1,6 +1,6 @@
 // Memory limits, and the files that are reserved under them, as Python sees them.
 // Locking: every call keeps the GIL.
-#include "bindings/python.h"
+#include "bindings/bindings.h"
 #include "limits/headroom.h"
 #include "os/files.h"
 
@@ -11,13 +11,13 @@ namespace {
 
 std::optional<std::string> doubt_of(const MemoryLimit& room) {
   switch (room.doubt) {
-    case Doubt::kKernelMemory:
+    case MaybeReclaimable::kKernelMemory:
       return "kernel_memory";
-    case Doubt::kPageCache:
+    case MaybeReclaimable::kPageCache:
       return "page_cache";
-    case Doubt::kZfsCache:
+    case MaybeReclaimable::kZfsCache:
       return "zfs_cache";
-    case Doubt::kNone:
+    case MaybeReclaimable::kNone:
       break;
   }
   return {};

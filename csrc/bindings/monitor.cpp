@@ -1,56 +1,14 @@
 // What processes show of themselves, as Python sees it.
 // Locking: every call keeps the GIL.
-#include "bindings/monitor.h"
-
-#include <array>
-
+#include "bindings/bindings.h"
+#include "interpreter/follower.h"
+#include "interpreter/forks.h"
+#include "interpreter/stacks.h"
 #include "pool/snapshot.h"
 #include "worker_memory/allocator.h"
 
 namespace shmpool {
 namespace {
-
-// An iterator that shows in a member's entry how far it has got. It is written against the C API,
-// since a step through pybind11 would cost as much as reading a small sample.
-struct Follower {
-  PyObject base;
-  PyObject* source;
-  PyObject* owner;  // keeps the member mapped
-  Member* member;
-  int64_t position;
-
-  static PyObject* next(PyObject* object) {
-    auto& self = *reinterpret_cast<Follower*>(object);
-    PyObject* const item = PyIter_Next(self.source);
-    self.member->position.store(item != nullptr ? self.position++ : -1, std::memory_order_relaxed);
-    return item;
-  }
-
-  static void destroy(PyObject* object) {
-    const auto& self = *reinterpret_cast<Follower*>(object);
-    PyTypeObject* const type = Py_TYPE(object);
-    Py_DECREF(self.source);
-    Py_DECREF(self.owner);
-    type->tp_free(object);
-    Py_DECREF(type);
-  }
-
-  static PyTypeObject* make_type() {
-    std::array<PyType_Slot, 4> slots{
-        {{.slot = Py_tp_iter, .pfunc = reinterpret_cast<void*>(PyObject_SelfIter)},
-         {.slot = Py_tp_iternext, .pfunc = reinterpret_cast<void*>(next)},
-         {.slot = Py_tp_dealloc, .pfunc = reinterpret_cast<void*>(destroy)},
-         {}}};
-    PyType_Spec spec{.name = "shmpool._core.Follower",
-                     .basicsize = sizeof(Follower),
-                     .itemsize = 0,
-                     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                     .slots = slots.data()};
-    PyObject* const type = PyType_FromSpec(&spec);
-    if (type == nullptr) throw py::error_already_set();
-    return reinterpret_cast<PyTypeObject*>(type);
-  }
-};
 
 // A member's entry in the header, which stays mapped for as long as the pool does.
 void bind_members(const py::module_& module) {
@@ -62,23 +20,13 @@ void bind_members(const py::module_& module) {
     self.since.store(now, std::memory_order_relaxed);
     return now;
   };
-  const auto follow = [type = Follower::make_type()](py::object self, py::iterator source) {
-    auto& member = self.cast<Member&>();
-    auto* const follower = PyObject_New(Follower, type);
-    if (follower == nullptr) throw py::error_already_set();
-    follower->source = source.release().ptr();
-    follower->owner = self.release().ptr();
-    follower->member = &member;
-    follower->position = 0;
-    return py::reinterpret_steal<py::object>(&follower->base);
-  };
   // A request that still waits for the GIL will do for this one too.
   const auto ask_for_stack = [](Member& self) {
     if (self.stack_request != StackRequest::kWaitsForGil) self.stack_request = StackRequest::kMade;
   };
   py::class_<Member>(module, "Member")
       .def("note", note)
-      .def("follow", follow)
+      .def("follow", &follow)
       .def("ask_for_stack", ask_for_stack)
       .def_property_readonly(
           "stack_request",
@@ -95,7 +43,7 @@ void bind_members(const py::module_& module) {
 
 void do_workers_chores(bool memory_is_short) {
   answer_stack_request();
-  worker_memory::tend(memory_is_short);
+  worker_memory::release_idle(memory_is_short);
 }
 
 void bind_workers(py::module_& module, PoolClass& pool) {
@@ -125,8 +73,9 @@ void bind_workers(py::module_& module, PoolClass& pool) {
       .def("serve", serve, py::return_value_policy::reference_internal)
       .def("is_nearly_full", &housekeeping::is_nearly_full)
       .def_property(
-          "need", [](const Pool& self) { return housekeeping::outlook_of(self).need.load(); },
-          [](Pool& self, uint64_t need) { housekeeping::outlook_of(self).need = need; });
+          "need",
+          [](const Pool& self) { return housekeeping::headroom_cache_of(self).need.load(); },
+          [](Pool& self, uint64_t need) { housekeeping::headroom_cache_of(self).need = need; });
   module.def("start_housekeeping", &housekeeping::start);
 }
 
@@ -154,8 +103,9 @@ void bind_snapshots(const py::module_& module) {
 void bind_monitor(py::module_& module, PoolClass& pool) {
   bind_members(module);
   bind_workers(module, pool);
-  bind_stacks(module);
-  bind_forks(module);
+  module.def("answer_stack_requests", &answer_stack_requests);
+  module.def("ignore_stack_requests", &ignore_stack_requests);
+  pause_housekeeping_at_forks();
   bind_snapshots(module);
 }
 

@@ -2,7 +2,7 @@
 // Locking: calls keep the GIL, apart from those that can reserve or give back much memory.
 #include "pool/pool.h"
 
-#include "bindings/storages.h"
+#include "interpreter/storages.h"
 #include "worker_memory/collate_blocks.h"
 
 namespace shmpool {

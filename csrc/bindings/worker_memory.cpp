@@ -4,7 +4,7 @@
 #include <system_error>
 #include <vector>
 
-#include "bindings/python.h"
+#include "bindings/bindings.h"
 #include "worker_memory/allocator.h"
 #include "worker_memory/numpy_hook.h"
 #include "worker_memory/torch_hook.h"

@@ -32,7 +32,7 @@ bool is_near(const MemoryLimit& room) {
 }
 
 // A few hundredths of a limit are always kernel memory, and explain no refusal.
-void add_doubt(MemoryLimit& room, Doubt doubt, uint64_t size) {
+void add_doubt(MemoryLimit& room, MaybeReclaimable doubt, uint64_t size) {
   if (size < room.limit / 32) return;
   room.doubt = doubt;
   room.doubtful = size;
@@ -86,12 +86,12 @@ MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string
                    field(stat, prefix + "inactive_file").value_or(0) +
                    field(stat, "slab_reclaimable").value_or(0);
   if (stat.empty()) {
-    add_doubt(room, Doubt::kPageCache, charged);
+    add_doubt(room, MaybeReclaimable::kPageCache, charged);
   } else if (cgroups.v1) {
     const uint64_t kernel = number_in(group + "/memory.kmem.usage_in_bytes").value_or(0);
     const uint64_t slab = surely_reclaimable(kernel, text::of(root + "/proc/meminfo"));
     cache += slab;
-    add_doubt(room, Doubt::kKernelMemory, kernel - slab);
+    add_doubt(room, MaybeReclaimable::kKernelMemory, kernel - slab);
   }
   room.available = minus(room.limit, minus(charged, cache));
   return room;
@@ -129,7 +129,7 @@ MemoryLimit Headroom::host() const {
   MemoryLimit room{.limit = *total * 1024, .available = *available * 1024, .source = source};
   // Each line has a name, a type and a value. The cache never shrinks below c_min.
   const std::string arc = text::of(root_ + "/proc/spl/kstat/zfs/arcstats");
-  add_doubt(room, Doubt::kZfsCache,
+  add_doubt(room, MaybeReclaimable::kZfsCache,
             minus(field(arc, "size", 1).value_or(0), field(arc, "c_min", 1).value_or(0)));
   return room;
 }

@@ -13,7 +13,7 @@
 namespace shmpool {
 
 // Memory that is counted as used, though the kernel may be able to take it back.
-enum class Doubt : uint8_t {
+enum class MaybeReclaimable : uint8_t {
   kNone,
   kKernelMemory,  // cgroup v1 does not say how much of it is cached directory entries and inodes
   kPageCache,     // without memory.stat, as under gVisor, it cannot be told from other memory
@@ -25,7 +25,7 @@ struct MemoryLimit {
   uint64_t available = 0;  // page cache counts as available, shared memory does not
   std::string source;      // the file that gives the limit
   bool throttles = false;  // it is memory.high, past which the kernel slows the job and kills none
-  Doubt doubt = Doubt::kNone;
+  MaybeReclaimable doubt = MaybeReclaimable::kNone;
   uint64_t doubtful = 0;  // the most that `available` may be too low by
 };
 

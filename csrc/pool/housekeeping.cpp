@@ -47,17 +47,17 @@ State& state() {
 void look_at_headroom(const Pool& pool) {
   constexpr uint64_t kShortest = std::chrono::nanoseconds(kRound).count() * 4 / 5;
   constexpr uint64_t kLongest = 10 * kShortest;
-  Outlook& outlook = outlook_of(pool);
+  HeadroomCache& headroom_cache = headroom_cache_of(pool);
   const uint64_t now = os::now();
-  uint64_t due = outlook.due;
-  if (now < due || !outlook.due.compare_exchange_strong(due, now + kShortest)) return;
+  uint64_t due = headroom_cache.due;
+  if (now < due || !headroom_cache.due.compare_exchange_strong(due, now + kShortest)) return;
   const uint64_t began = os::thread_time();
-  outlook.is_short = pool.headroom().is_short();
-  if (outlook.is_wanted.exchange(false)) {
+  headroom_cache.is_short = pool.headroom().is_short();
+  if (headroom_cache.is_wanted.exchange(false)) {
     const auto room = pool.headroom().cgroup();
-    outlook.is_nearly_full = room && room->available + room->doubtful <= room->limit / 10;
+    headroom_cache.is_nearly_full = room && room->available + room->doubtful <= room->limit / 10;
   }
-  outlook.due = now + std::clamp(200 * (os::thread_time() - began), kShortest, kLongest);
+  headroom_cache.due = now + std::clamp(200 * (os::thread_time() - began), kShortest, kLongest);
 }
 
 void serve_trainer(const Duty& duty) {
@@ -66,7 +66,7 @@ void serve_trainer(const Duty& duty) {
     std::this_thread::sleep_for(std::chrono::seconds(3));
     std::_Exit(0);
   }
-  duty.chore(outlook_of(*duty.pool).is_short);
+  duty.chore(headroom_cache_of(*duty.pool).is_short);
 }
 
 void detach_if_deserted(const std::shared_ptr<Pool>& pool) {
@@ -84,11 +84,12 @@ void attempt(const std::function<void()>& job) try { job(); } catch (const std::
 void make_round(const Duty& duty) {
   const auto pools = Pool::all();
   for (const auto& pool : pools) {
-    if (pool == duty.pool || outlook_of(*pool).is_wanted) attempt([&] { look_at_headroom(*pool); });
+    if (pool == duty.pool || headroom_cache_of(*pool).is_wanted)
+      attempt([&] { look_at_headroom(*pool); });
   }
   if (duty.pool) attempt([&] { serve_trainer(duty); });
   for (const auto& pool : pools) {
-    attempt([&] { pool->tend(); });
+    attempt([&] { pool->release_idle(); });
     attempt([&] { detach_if_deserted(pool); });
   }
 }
@@ -116,8 +117,8 @@ void start_if_wanted(State& own) {
 
 }  // namespace
 
-Outlook& outlook_of(const Pool& pool) {
-  return pool.header().members[pool.header().creator.id].outlook;
+HeadroomCache& headroom_cache_of(const Pool& pool) {
+  return pool.header().members[pool.header().creator.id].headroom_cache;
 }
 
 void start() {
@@ -149,9 +150,9 @@ void serve(std::shared_ptr<Pool> pool, const Owner& trainer, void (*chore)(bool)
 }
 
 bool is_nearly_full(const Pool& pool) {
-  Outlook& outlook = outlook_of(pool);
-  outlook.is_wanted = true;
-  return outlook.is_nearly_full;
+  HeadroomCache& headroom_cache = headroom_cache_of(pool);
+  headroom_cache.is_wanted = true;
+  return headroom_cache.is_nearly_full;
 }
 
 Pause::Pause() : state_(&state()) {

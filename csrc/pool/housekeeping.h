@@ -18,7 +18,7 @@ void start_if_grown();
 void keep_attached(std::shared_ptr<Pool> pool);
 // In a worker: ends this process soon after `trainer`, and calls `chore` in every round.
 void serve(std::shared_ptr<Pool> pool, const Owner& trainer, void (*chore)(bool memory_is_short));
-Outlook& outlook_of(const Pool& pool);
+HeadroomCache& headroom_cache_of(const Pool& pool);
 // Whether nine tenths of a cgroup's limit were in use at the last look. This reads no file, and
 // looks are taken only while somebody keeps asking.
 bool is_nearly_full(const Pool& pool);

@@ -8,7 +8,7 @@
 namespace shmpool {
 
 // What the members of a pool know of its room. Whoever finds a look due takes it, for all.
-struct Outlook {
+struct HeadroomCache {
   std::atomic<uint64_t> due;    // on os::now()'s clock
   std::atomic<bool> is_short;   // as Headroom::is_short()
   std::atomic<bool> is_wanted;  // a trainer has asked for is_nearly_full since the last look
@@ -30,7 +30,7 @@ struct Member {
   std::atomic<int64_t> batch;
   std::atomic<int64_t> position;  // in the batch, of the sample that is being read; or -1
   std::atomic<uint64_t> answer;   // the trainer's reply to a worker that waits for room
-  Outlook outlook;                // used only in the slot of the pool's creator
+  HeadroomCache headroom_cache;   // used only in the slot of the pool's creator
 
   // For a slot that has just been taken.
   void reset() {

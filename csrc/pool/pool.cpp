@@ -219,15 +219,15 @@ void Pool::trim() {
   close_idle_windows();
 }
 
-void Pool::tend() {
+void Pool::release_idle() {
   // Blocks that a running loader frees and takes again within this time are not idle.
   constexpr uint64_t kMoment = 500 * kMillisecond;
   constexpr uint64_t kLongestRest = 20'000 * kMillisecond;
   close_idle_windows();
   const uint64_t now = os::now();
   // Every member comes by, and one look for all of them is enough.
-  if (now < header().last_tended + (kMoment / 2) || backing_.reserved() <= floor()) return;
-  header().last_tended = now;
+  if (now < header().last_idle_check + (kMoment / 2) || backing_.reserved() <= floor()) return;
+  header().last_idle_check = now;
   const bool is_short = headroom_.is_short();
   if (!is_short && now < header().rests_until) return;
   const bool is_orphan =

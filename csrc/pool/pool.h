@@ -67,7 +67,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void resize(Sizes sizes);
   void trim();
   // Gives back the memory above `size` that has been idle for long, or at all if memory is short.
-  void tend();
+  void release_idle();
   Stats stats();
   uint64_t received_bytes();
   void check_invariants();

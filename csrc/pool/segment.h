@@ -60,7 +60,7 @@ struct Header {
   std::atomic<uint64_t> size, max_size;
   std::atomic<uint64_t> slabs;  // no slab from here on was ever reserved
   std::atomic<uint64_t> reserved_bytes, peak_used_bytes;
-  std::atomic<uint64_t> last_tended, rests_until;
+  std::atomic<uint64_t> last_idle_check, rests_until;
   std::atomic<uint64_t> messages, pooled_bytes, pickled_bytes;  // of pipes, for the log
   uint64_t idle_time;  // nanoseconds after which unused memory above `size` goes back
   uint64_t allocations;

@@ -83,10 +83,11 @@ void give_back() noexcept {
   }
 }
 
-void tend(bool memory_is_short) noexcept {
+void release_idle(bool memory_is_short) noexcept {
   if (Caches* caches = the_caches) {
     const auto now = Arena::Clock::now();
-    caches->heap.tend(caches->arena.tend(memory_is_short, caches->heap.kept(), now), now);
+    caches->heap.release_idle(caches->arena.release_idle(memory_is_short, caches->heap.kept(), now),
+                              now);
   }
 }
 

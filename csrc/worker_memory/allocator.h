@@ -35,7 +35,7 @@ void set_lender(Lender* lender);
 void end_batch() noexcept;
 void give_back() noexcept;
 // To be called about four times a second.
-void tend(bool memory_is_short) noexcept;
+void release_idle(bool memory_is_short) noexcept;
 
 // For the hooks. Null, 0 and false all mean that this is a matter for the library's allocator.
 void* allocate(size_t size, Contents contents) noexcept;

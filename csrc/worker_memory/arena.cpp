@@ -131,7 +131,8 @@ void Arena::give_back() noexcept {
   keep_nothing();
 }
 
-bool Arena::tend(bool memory_is_short, uint64_t kept_elsewhere, Clock::time_point now) noexcept {
+bool Arena::release_idle(bool memory_is_short, uint64_t kept_elsewhere,
+                         Clock::time_point now) noexcept {
   const std::scoped_lock lock(mutex_);
   if (std::exchange(active_, false)) last_active_ = now;
   if (now >= period_end_) {
@@ -206,7 +207,8 @@ uint64_t Arena::fresh_chunks(Range range) const {
                                [&](uint64_t chunk) { return chunks_[chunk].dirty == 0; });
 }
 
-// What is left after growing must still satisfy tend(). Asking is slow, so a refusal stands.
+// What is left after growing must still satisfy release_idle(). Asking is slow, so a refusal
+// stands.
 bool Arena::may_grow(uint64_t chunks) {
   refused_ = refused_ || !has_room(chunks + (2 * (dirty_ + chunks - fewest_used())));
   return !refused_;

@@ -54,7 +54,7 @@ class Arena {
   void end_batch() noexcept;
   void give_back() noexcept;
   // `kept_elsewhere` shares the arena's budget. Returns whether memory is short for both.
-  bool tend(bool memory_is_short, uint64_t kept_elsewhere, Clock::time_point now) noexcept;
+  bool release_idle(bool memory_is_short, uint64_t kept_elsewhere, Clock::time_point now) noexcept;
 
   // A child has no thread that tends the arena, so there it is closed until it is opened again.
   void before_fork() { mutex_.lock(); }
@@ -114,7 +114,7 @@ class Arena {
   uint64_t used_ = 0;      // those with users
   uint64_t dirty_ = 0;     // those in use or kept
   uint64_t trusted_;       // how many may be in use before new allocations go on trial
-  bool short_ = false;     // memory was short at the last tend()
+  bool short_ = false;     // memory was short at the last release_idle()
   bool refused_ = false;   // the headroom has refused growth since then
   bool active_ = false;    // something has been allocated since then
   bool has_gaps_ = false;  // something has been freed since keep_nothing()

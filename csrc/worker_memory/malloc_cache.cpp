@@ -14,7 +14,7 @@ constexpr uint64_t kLargestInHeap = 128 << 20;
 constexpr uint64_t kMostFreeAtEnd = 1 << 30;
 // A busy worker trims this often, so that it forgets an old peak.
 constexpr auto kBetweenTrims = std::chrono::seconds(30);
-// A worker that used less than this between two calls of tend() was only waiting.
+// A worker that used less than this between two calls of release_idle() was only waiting.
 constexpr auto kBusyCpuTime = std::chrono::milliseconds(10);
 // A trim visits every large gap in the heap, and a forked worker has all of the trainer's. So
 // the next one waits this many times as long as the last one took.
@@ -95,7 +95,7 @@ void MallocCache::give_back() noexcept {
   if (open_) trim();
 }
 
-void MallocCache::tend(bool memory_is_short, Clock::time_point now) noexcept {
+void MallocCache::release_idle(bool memory_is_short, Clock::time_point now) noexcept {
   const std::scoped_lock lock(mutex_);
   if (!open_) return;
   const bool computed = os::process_cpu_time() - cpu_time_ >= kBusyCpuTime;

@@ -32,9 +32,9 @@ class MallocCache {
   void look() noexcept;
   void end_batch() noexcept;
   void give_back() noexcept;
-  void tend(bool memory_is_short, Clock::time_point now) noexcept;
+  void release_idle(bool memory_is_short, Clock::time_point now) noexcept;
 
-  // As with the arena, nothing would tend it in a child.
+  // As with the arena, nothing would release_idle it in a child.
   void before_fork() { mutex_.lock(); }
   void after_fork_in_parent() { mutex_.unlock(); }
   void after_fork_in_child();
@@ -52,7 +52,7 @@ class MallocCache {
   std::mutex mutex_;
   std::optional<uint64_t> cache_;
   bool open_ = false;
-  bool short_ = false;      // memory was short at the last tend()
+  bool short_ = false;      // memory was short at the last release_idle()
   bool active_ = false;     // a batch has ended since then
   bool in_batch_ = false;   // end_batch() is also called before the first batch
   bool worked_ = false;     // the worker has been busy since start_afresh()
@@ -62,7 +62,7 @@ class MallocCache {
   uint64_t allocated_ = 0;  // the bytes in malloc's blocks at start_afresh()
   Peaks peaks_;
 
-  std::chrono::nanoseconds cpu_time_{};  // the process's, at the last tend()
+  std::chrono::nanoseconds cpu_time_{};  // the process's, at the last release_idle()
   Clock::time_point last_active_, next_look_, next_trim_, period_end_;
 };
 

@@ -8,23 +8,17 @@ import logging
 import os
 import sys
 
-OFF = ("", "0", "false", "no", "off")
 
-
-def variable(name: str) -> str:
-    """Read a variable without the spaces and quotes that env files leave around it."""
-    return os.environ.get(name, "").strip().strip("'\"").strip()
-
-
-def opted_in() -> bool:
-    """A malformed value counts, so that the first loader can report it."""
-    return variable("SHMPOOL").lower() not in OFF
+def _is_opted_in() -> bool:
+    """The package reads the variable in the same way, once it is loaded."""
+    value = os.environ.get("SHMPOOL", "").strip().strip("'\"").strip()
+    return value.lower() not in ("", "0", "false", "no", "off")
 
 
 def on_torch_import() -> None:
     """An exception here would break ``import torch``."""
-    if "shmpool" in sys.modules or opted_in():
+    if "shmpool" in sys.modules or _is_opted_in():
         try:
-            importlib.import_module("shmpool._strategy").meet_torch()
+            importlib.import_module("shmpool._activate").meet_torch()
         except Exception as error:
             logging.getLogger("shmpool").warning("shmpool is off: it failed to load: %r", error)

@@ -15,7 +15,7 @@ def _preload(request: str) -> None:
     sys.path[:], modules = json.loads(request)
     had_torch = "torch" in sys.modules
     try:
-        importlib.import_module("shmpool._loader.fork_server").prepare(modules, had_torch)
+        importlib.import_module("shmpool._startup.fork_server").prepare(modules, had_torch)
     except Exception as error:  # it would end the server, though its children may do without
         logging.getLogger("shmpool").warning("shmpool could not preload a fork server: %r", error)
 

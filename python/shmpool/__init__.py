@@ -3,27 +3,28 @@
 Opt in with ``SHMPOOL=1``, ``torch.multiprocessing.set_sharing_strategy("shmpool")`` or `enable`.
 """
 
-import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _config, _strategy
-from ._errors import OutOfSharedMemoryError
+from . import _activate
+from ._base import config
+from ._base.errors import OutOfSharedMemoryError
 from ._pool import Stats, stats, trim
 
 if TYPE_CHECKING:
-    from ._diagnostics.epochs import EpochReport, epoch_report
+    from ._diagnostics.epochs.account import EpochReport, epoch_report
     from ._shared_list.sequence import SharedList
-    from ._torch.storage import empty
+    from ._tensors.storages import empty
 
 # These need torch, which a child that only passes arrays should not have to import.
 _WITH_TORCH = {
-    "SharedList": "._shared_list.sequence",
-    "empty": "._torch.storage",
-    "EpochReport": "._diagnostics.epochs",
-    "epoch_report": "._diagnostics.epochs",
+    "SharedList": "_shared_list.sequence",
+    "empty": "_tensors.storages",
+    "EpochReport": "_diagnostics.epochs.account",
+    "epoch_report": "_diagnostics.epochs.account",
 }
 
+__version__ = config.VERSION
 __all__ = [
     "EpochReport",
     "OutOfSharedMemoryError",
@@ -62,19 +63,18 @@ def enable(
         OutOfSharedMemoryError: ``size`` does not fit.
         RuntimeError: This release of torch lacks something that shmpool relies on.
     """
-    _strategy.enable(_config.resolve(size, max_size, directory))
+    _activate.enable(config.resolve(size, max_size, directory))
 
 
 def disable() -> None:
     """Return to the previous strategy. Live tensors stay valid; running workers keep the pool."""
-    _strategy.disable()
+    _activate.disable()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _WITH_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("torch")  # first, since its entry point imports parts of the package
-    found = globals()[name] = getattr(importlib.import_module(_WITH_TORCH[name], __name__), name)
+    found = globals()[name] = getattr(_activate.load(_WITH_TORCH[name]), name)
     return found
 
 
@@ -82,4 +82,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_strategy.register()
+_activate.register()

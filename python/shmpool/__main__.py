@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import json
 import signal
 import sys
 
+from ._base import config
 from ._cli import status
 
 
@@ -32,7 +32,7 @@ def main() -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    version = f"shmpool {importlib.metadata.version('torch-shmpool')}"
+    version = f"shmpool {config.VERSION}"
     parser = argparse.ArgumentParser(
         prog="shmpool", description="A shared-memory pool for PyTorch's loaders and queues."
     )

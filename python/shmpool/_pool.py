@@ -3,7 +3,8 @@
 import dataclasses
 
 from . import _core
-from ._runtime import runtime
+from ._base import pools
+from ._base.runtime import runtime
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Stats:
 
 def stats() -> Stats:
     """Return the figures of the pools, which are all zero before there is one."""
-    runtime.forget_closed_pools()
-    runtime.release_what_is_over()
+    pools.forget_closed_pools()
+    pools.release_kept_blocks()
     batches = runtime.batch_pool and runtime.batch_pool.stats()
     shared = runtime.sharing_pool and runtime.sharing_pool.stats()
     figures = {}
@@ -39,7 +40,7 @@ def stats() -> Stats:
 
 def trim() -> None:
     """Give free memory above ``size`` back to the system now."""
-    runtime.forget_closed_pools()
-    runtime.release_what_is_over()
+    pools.forget_closed_pools()
+    pools.release_kept_blocks()
     for pool in filter(_core.Pool.is_open, _core.Pool.all()):
         pool.trim()

@@ -62,7 +62,7 @@ def test_stall_is_warned_of_with_the_workers_stack(monkeypatch, caplog):
     def read_slowly(index):
         time.sleep(3 if index == 3 else 0)
 
-    monkeypatch.setattr("shmpool._diagnostics.stalls.FIRST_WARNING", 0.5)
+    monkeypatch.setattr("shmpool._diagnostics.failures.stalls.FIRST_WARNING", 0.5)
     batches = iter(stateful(Numbered(8, visit=read_slowly)))
     pid = batches._workers[1].pid
     with caplog.at_level(logging.WARNING, "shmpool"):

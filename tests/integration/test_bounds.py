@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import shmpool
-from shmpool._loader import records
+from shmpool._loader import protocol
 from support import (
     MIB,
     Numbered,
@@ -133,7 +133,7 @@ def test_full_block_table_is_named():
 def test_short_pickles_skip_the_pool_while_all_prefetched_ones_fit_the_socket(
     prefetched, allocations, monkeypatch
 ):
-    monkeypatch.setattr(records, "_BUFFER", 212_992)  # the most that Linux grants by default
+    monkeypatch.setattr(protocol, "_BUFFER", 212_992)  # the most that Linux grants by default
     before = shmpool.stats().allocations
     batches = iter(items(lambda index: f"{index:12000}", 100, prefetch_factor=prefetched))
     wait_until(lambda: batches._worker_result_queue.qsize() == prefetched)

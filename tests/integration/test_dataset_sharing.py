@@ -23,10 +23,10 @@ from torch.utils.data import get_worker_info
 
 import shmpool
 from machines import GIB
-from shmpool import _torch
+from shmpool import _tensors
 from support import FEW_CORES, MIB, after, call, loader, pattern, small_shm, unchanged, wait_until
 
-CAN_MOVE = _torch.MOVES_IN_PLACE
+CAN_MOVE = _tensors.MOVES_IN_PLACE
 LONG = pytest.mark.long
 METHODS = pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=LONG)])
 

@@ -16,8 +16,8 @@ import pytest
 
 import shmpool
 from machines import GIB
-from shmpool._diagnostics import deaths
-from shmpool._loader.link import Link
+from shmpool._diagnostics.failures import deaths
+from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, call, check, check_epoch, items, loader, small_shm, wait_until
 
 TORCHS_WORDS = r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)"
@@ -141,7 +141,7 @@ def test_time_out_names_the_worker_its_batch_and_what_it_is_doing(stall, activit
     shmpool.enable(size="4MiB")
     batches = iter(items(lambda index: index == 3 and stall(), 4, num_workers=2))
     assert [next(batches) for _ in range(3)] == [False] * 3
-    wait_until(lambda: Link.of(batches).watch.member(1).batch == 3)
+    wait_until(lambda: LoaderSession.of(batches).group.member(1).batch == 3)
     batches._timeout = 0.2  # only now, so that a slow start cannot be what times out
     with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 0\.2 seconds") as caught:
         next(batches)

@@ -15,9 +15,9 @@ from forked import Warnings, fork, in_fork
 from torch.utils.data import DataLoader, get_worker_info
 
 import shmpool
-from shmpool._diagnostics import advice, cores, epochs
-from shmpool._diagnostics.figures import EpochReport, Figures
-from shmpool._diagnostics.vitals import Vitals
+from shmpool._diagnostics.epochs import account, advice, cores
+from shmpool._diagnostics.epochs.figures import EpochReport, Figures
+from shmpool._diagnostics.epochs.vitals import Vitals
 from support import MIB, Numbered, call, check, check_epoch, items, loader, pattern, stack
 
 
@@ -26,9 +26,9 @@ def reports(no_pool_yet, monkeypatch):
     """Every epoch is reported at once, on a machine with cores to spare."""
     lines = []
     monkeypatch.setenv("SHMPOOL_LOG", "1")
-    monkeypatch.setattr(shmpool._log, "info", lambda text, _name=None: lines.append(text))
-    monkeypatch.setattr(shmpool._log, "report_pool", lambda *_: None)
-    monkeypatch.setattr(epochs, "_SHORT_EPOCH", 0)
+    monkeypatch.setattr(shmpool._base.log, "info", lambda text, _name=None: lines.append(text))
+    monkeypatch.setattr(shmpool._base.log, "report_pool", lambda *_: None)
+    monkeypatch.setattr(account, "_SHORT_EPOCH", 0)
     monkeypatch.setattr(advice.os, "sched_getaffinity", lambda _: range(16))
     shmpool.enable()
     return lines
@@ -70,7 +70,9 @@ BOTTLENECKS = {
 
 @pytest.mark.parametrize("words", BOTTLENECKS)
 def test_advice_names_the_planted_bottleneck(reports, words, monkeypatch):
-    monkeypatch.setattr("shmpool._diagnostics.vitals._schedules", dict)  # other tests take cores
+    monkeypatch.setattr(
+        "shmpool._diagnostics.epochs.vitals._schedules", dict
+    )  # other tests take cores
     make, workers, step = BOTTLENECKS[words]
     for _ in items(make, 24, num_workers=workers):
         time.sleep(step)
@@ -107,7 +109,7 @@ def test_more_workers_are_not_advised_when_the_cores_are_busy(monkeypatch):
 
 def run_short_epochs():
     batches = loader(Numbered(4), persistent_workers=True, multiprocessing_context="fork")
-    epochs._SHORT_EPOCH = epochs._ENOUGH_SHORT_EPOCHS = 1000
+    account._SHORT_EPOCH = account._ENOUGH_SHORT_EPOCHS = 1000
     for _ in range(5):
         check_epoch(batches, 4)
 
@@ -115,7 +117,7 @@ def run_short_epochs():
 def test_short_epochs_are_summed_up_between_the_pools_two_lines():
     _, err = call(run_short_epochs, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1", "RANK": "3"})
     start, summary, end = re.split(r"\n(?! )", err.strip())
-    assert start.startswith("shmpool (rank 3): reserved 64 MiB")
+    assert start.startswith("shmpool (rank 3): version 0.2.0 reserved 64 MiB")
     assert summary.startswith("shmpool (rank 3): 5 short epochs of Numbered: 10 batches")
     assert re.fullmatch(r".*rank 3.* peak use was \S+ KiB; suggested SHMPOOL_SIZE=1MiB", end)
 
@@ -257,7 +259,7 @@ def load_large_batches(max_size):
 @pytest.mark.parametrize("max_size", ["4MiB", "20MiB"], ids=["refused", "held_back"])
 def test_suggested_size_is_one_at_which_no_worker_waits(no_pool_yet, monkeypatch, max_size):
     monkeypatch.setenv("SHMPOOL_LOG", "1")
-    monkeypatch.setattr(shmpool._log.logger, "handlers", [])
+    monkeypatch.setattr(shmpool._base.log.logger, "handlers", [])
     out = in_fork(load_large_batches, max_size)
     size = re.search(r"suggested SHMPOOL_SIZE=(\d+)MiB SHMPOOL_MAX_SIZE=\1MiB", out)[1]
     assert "full speed: False" in out and 48 <= int(size) <= 60

@@ -12,7 +12,6 @@ import pytest
 from test_worker_deaths import PINNED_OR_NOT, patient, pin, pinning  # noqa: F401
 
 import shmpool
-from shmpool._runtime import runtime
 from support import MIB, Numbered, check, check_epoch, stack
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -77,4 +76,4 @@ def test_report_keeps_neither_the_loader_nor_a_descriptor():
     assert psutil.Process().num_fds() <= before + 4  # a feeder thread may not have ended yet
     gone, key = weakref.ref(loaders[0]), id(loaders[0])
     del loaders, batches
-    assert gone() is None and key not in runtime.part(shmpool._diagnostics.epochs._Latest)
+    assert gone() is None and key not in shmpool._diagnostics.epochs.account._latest

@@ -101,7 +101,7 @@ def test_process_attaches_256_pools_of_a_large_host(machine):
 def test_loader_works_without_proc_meminfo(machine, monkeypatch, check_memory):
     (machine.root / "proc/meminfo").unlink()
     headroom = _core.Headroom(str(machine.root), check=check_memory == "on")
-    monkeypatch.setattr(shmpool._runtime.runtime, "headroom", lambda: headroom)
+    monkeypatch.setattr(shmpool._base.runtime.runtime, "headroom", lambda: headroom)
     shmpool.enable()
     with Warnings() as warnings:
         check_epoch(patient(Numbered(16, MIB)), 16)
@@ -119,9 +119,9 @@ def test_child_with_no_tensors_starts_though_the_pool_has_no_slot_left(children)
         shmpool.enable(size=0)
         mine, theirs = FORK.Pipe()
         pids, slots = [fork(signal.pause) for _ in range(children)], []
-        with pytest.raises(_core.Shortage):
+        with pytest.raises(shmpool.OutOfSharedMemoryError):
             while True:
-                slots.append(shmpool._runtime.runtime.sharing_pool.reserve_slot())
+                slots.append(shmpool._base.runtime.runtime.sharing_pool.reserve_slot())
         for context in (FORK, multiprocessing.get_context("spawn")):
             with running(answer, theirs, context=context):
                 mine.send(np.ones(MIB))

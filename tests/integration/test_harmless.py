@@ -22,8 +22,8 @@ from test_worker_deaths import patient
 
 import shmpool
 from shmpool import _core
-from shmpool._diagnostics import footprint
-from shmpool._loader.link import Link
+from shmpool._diagnostics.memory import footprint
+from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 
 LIBC = ctypes.CDLL(None, use_errno=True)
@@ -97,7 +97,7 @@ def test_worker_with_busy_threads_survives_requests_for_its_stack(requests):
     is_enough = FORK.Event()
     shmpool.enable(size="4MiB")
     batches = iter(items(churn_threads, timeout=0))
-    watch = Link.of(batches).watch
+    watch = LoaderSession.of(batches).group
     wait_until(lambda: watch.member(0) is not None and watch.member(0).batch == 0)
     for _ in range(requests):
         watch.member(0).ask_for_stack()
@@ -193,7 +193,7 @@ def test_memory_goes_back_after_a_bare_fork_on_any_thread(monkeypatch):
             del kept
             wait_until(lambda: shmpool.stats().reserved_bytes <= 8 * MIB)
 
-    monkeypatch.setattr("shmpool._runtime.IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("shmpool._base.pools.IDLE_SECONDS", 0.2)
     in_fork(job)
 
 

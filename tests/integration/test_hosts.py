@@ -14,7 +14,8 @@ import pytest
 
 import shmpool
 from machines import GIB
-from shmpool import SharedList, _core, _directories
+from shmpool import SharedList, _core
+from shmpool._base import directories
 from support import MIB, Numbered, after, call, check_epoch, loader
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
@@ -98,7 +99,7 @@ def test_shared_list_that_does_not_fit_raises_with_nobody_killed():
 
 def check_directory(directory):
     try:
-        print(_directories.check(directory))
+        print(directories.check(directory))
     except ValueError as error:
         print("refused:", error)
     assert not os.listdir(directory)
@@ -116,15 +117,15 @@ def test_file_system_that_cannot_hold_a_pool_is_named_with_the_remedy(tmp_path, 
 
 @pytest.mark.parametrize("kind", ["btrfs", "zfs"])
 def test_copy_on_write_file_system_gets_a_warning(monkeypatch, kind):
-    monkeypatch.setattr(_directories, "_file_system", lambda _: kind)
-    warning = _directories.check("/dev/shm")
+    monkeypatch.setattr(directories, "_file_system", lambda _: kind)
+    warning = directories.check("/dev/shm")
     assert f"is on {kind}," in warning and "on tmpfs" in warning
 
 
 def test_ordinary_directory_passes_in_silence_and_stays_empty(tmp_path):
-    assert _directories.check("/dev/shm") is None
-    if _directories._file_system(str(tmp_path)) in ("btrfs", "zfs"):
+    assert directories.check("/dev/shm") is None
+    if directories._file_system(str(tmp_path)) in ("btrfs", "zfs"):
         pytest.skip("the temporary directory is on a copy-on-write file system")
     (directory := tmp_path / os.fsdecode(b"not utf-8 \xff")).mkdir()
-    assert _directories.check(str(directory)) is None
+    assert directories.check(str(directory)) is None
     assert not list(directory.iterdir())

@@ -240,7 +240,7 @@ def test_backlog_of_a_producer_that_cancels_its_join_comes_back(make):
 def test_child_of_a_program_that_never_turned_the_pool_on_is_sent_nothing():
     code = """if True:
         import multiprocessing, sys, shmpool, torch
-        shmpool._patches.apply(warn=True)  # as receiving a block does
+        shmpool._activate._follow_choice()  # as receiving a block does
         check = "import sys; assert 'shmpool' not in sys.modules"
         child = multiprocessing.get_context("spawn").Process(target=exec, args=(check,))
         child.start(); child.join(); sys.exit(child.exitcode)

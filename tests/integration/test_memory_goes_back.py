@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_pool_yet")
 def idle_seconds(request, monkeypatch):
     """How long memory must go unneeded. Thirty seconds is the product's own setting."""
     if request.param != 30:
-        monkeypatch.setattr("shmpool._runtime.IDLE_SECONDS", request.param)
+        monkeypatch.setattr("shmpool._base.pools.IDLE_SECONDS", request.param)
     return request.param
 
 

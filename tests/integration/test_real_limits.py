@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shmpool
-from shmpool._runtime import runtime
+from shmpool._base.runtime import runtime
 from support import MIB, Numbered, call, check_epoch, items, loader
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
 @pytest.fixture
 def early_warning(monkeypatch):
-    monkeypatch.setattr("shmpool._diagnostics.stalls.FIRST_WARNING", 0.3)
+    monkeypatch.setattr("shmpool._diagnostics.failures.stalls.FIRST_WARNING", 0.3)
 
 
 @contextlib.contextmanager
@@ -208,7 +208,7 @@ def test_worker_that_stalls_while_it_reads_a_large_dataset_is_named(method, tmp_
 
 @PINNED_OR_NOT
 def test_long_step_and_steady_waiting_are_no_stall(pin, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("shmpool._diagnostics.stalls.FIRST_WARNING", 1)
+    monkeypatch.setattr("shmpool._diagnostics.failures.stalls.FIRST_WARNING", 1)
     shmpool.enable(size="4MiB")
     steady = Numbered(24, visit=lambda _: time.sleep(0.05))
     with Warnings() as warnings:

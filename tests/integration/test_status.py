@@ -18,7 +18,7 @@ from test_stalls import SlowToUnpickle
 
 import shmpool
 from shmpool import __main__ as command
-from shmpool._runtime import runtime
+from shmpool._base.runtime import runtime
 from support import MIB, Numbered, check, check_epoch, loader, python, wait_until
 
 FORK = multiprocessing.get_context("fork")

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shmpool
-from shmpool import _torch
+from shmpool import _tensors
 from support import (
     MIB,
     ROOT,
@@ -28,7 +28,7 @@ PLAIN = TESTS / "integration/programs/plain.py"
 HALF_A_BATCH = 32 * 3 * 224 * 224 * 4
 EXAMPLE = (ROOT / "examples/train_photos.py", "--epochs", 2)
 ON = {"SHMPOOL": "1"}
-CAN_MOVE = _torch.MOVES_IN_PLACE or _torch.MOVES_ONLY_IF_UNSEEN
+CAN_MOVE = _tensors.MOVES_IN_PLACE
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from test_stalls import early_warning, once_warned  # noqa: F401
 from test_worker_deaths import PINNED_OR_NOT, patient, pin, pinning  # noqa: F401
 from torch.utils.data import IterableDataset, Subset
 
-from shmpool._loader.link import Link
+from shmpool._loader.session import LoaderSession
 from support import Made, Numbered, check, wait_until
 
 ORDER = [40, 7, 93, 12, 55, 71, 3, 88, 26, 64, 19, 30]
@@ -164,7 +164,7 @@ def wait_for_threads():
 def test_stall_warning_gives_the_sample(stall, words):
     batches = iter(shuffled(stall))
     assert check(next(batches)) == ORDER[:4]
-    wait_until(lambda: getattr(Link.of(batches).watch.member(1), "position", -1) == 2)
+    wait_until(lambda: getattr(LoaderSession.of(batches).group.member(1), "position", -1) == 2)
     with once_warned(batches._workers[1].kill) as messages, pytest.raises(RuntimeError):
         next(batches)
     assert f"It is {AT_BAD}" in messages[0] and re.search(words, messages[0])
@@ -180,7 +180,7 @@ def test_time_out_gives_the_sample_though_the_sampler_reuses_its_list():
     dataset = Numbered(100, visit=lambda index: index == BAD and time.sleep(600))
     batches = iter(patient(dataset, batch_sampler=refilling()))
     assert check(next(batches)) == ORDER[:4]
-    wait_until(lambda: getattr(Link.of(batches).watch.member(1), "position", -1) == 2)
+    wait_until(lambda: getattr(LoaderSession.of(batches).group.member(1), "position", -1) == 2)
     batches._timeout = 0.1
     with pytest.raises(RuntimeError, match=f"(?s)^DataLoader timed out.*It is {AT_BAD}"):
         next(batches)

@@ -31,78 +31,78 @@ KEPT = (
 )
 MUTANTS = {
     "a storage that is made to move out keeps no block": Mutant(
-        "_torch/storage.py",
+        "_tensors/storages.py",
         "runtime.hold_until(reductions.StorageWeakRef(self).expired, block)",
         "del block",
         "test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
     ),
     "share_memory_ moves a pool's storage": Mutant(
-        "_torch/storage.py",
+        "_tensors/storages.py",
         "            return self\n        if MOVES_IN_PLACE and",
         "            pass\n        if False and",
         "test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
     ),
     "an array in the pool is shared with a fork": Mutant(
-        "_transport/views.py",
+        "_codec/buffers.py",
         " and block.make_private():",
         ":",
         "test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
     ),
     "the reading end of a pipe does not hold its channel": Mutant(
-        "_queues/pipes.py",
+        "_multiprocessing/pipes.py",
         "return Ends(block, Channel(",
         "return Ends(None, Channel(",
         "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a message on a pipe belongs to its sender": Mutant(
-        "_transport/destinations.py",
+        "_codec/destinations.py",
         "return self.owner if self.has_reader() else None",
         "return None",
         "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a loader's batches belong to their worker": Mutant(
-        "_transport/batches.py",
+        "_codec/batches.py",
         "return self._owner",
         "return None",
         "test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
     ),
     "a reducer's iterator is not watched": Mutant(
-        "_transport/batches.py",
+        "_codec/batches.py",
         "yield item\n            packer.before_user_code()",
         "yield item",
         SETTLING + "reducers_iterator_that_fills_a_scratch_array_gives_what_pickle_gives"
         "[from_the_dataset]",
     ),
     "a loan is sent though something refers to it": Mutant(
-        "bindings/packer.cpp", "if (source.loan->redeem()) {", "if (true) {", KEPT + "[view]"
+        "codec/packer.cpp", "if (source.loan->redeem()) {", "if (true) {", KEPT + "[view]"
     ),
     "one loan serves a tensor and an array": Mutant(
-        "bindings/packer.cpp",
+        "codec/packer.cpp",
         " || !lent_.insert(address).second) return false;\n  own_bytes_ += size;",
         ") return false;\n  own_bytes_ += size;\n  loan->is_private = false;",
         SETTLING + "array_and_tensor_on_one_loan_arrive_apart",
     ),
     "a storage with another owner is read late": Mutant(
-        "bindings/packer.cpp",
+        "codec/packer.cpp",
         "if (!origin->value && !can_change_unseen(origin->storage)) continue;",
         "if (!origin->value) continue;",
         SETTLING + "reducers_that_fill_one_scratch_array_each_arrive_with_their_own_values"
         "[from_numpy-from_the_dataset]",
     ),
     "a moved storage's old bytes are freed at once": Mutant(
-        "bindings/packer.cpp",
+        "codec/packer.cpp",
         "old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));",
         "move_into(pool_for_moves_.cast<Pool&>(), storage);",
         SETTLING + "array_on_a_storage_that_moves_arrives_whole[8000-reversed-through_a_pipe]",
     ),
     "a finalizer's weak reference is overlooked": Mutant(
-        "bindings/pickler.cpp",
+        "codec/pickler.cpp",
         "&& is_watched(object))",
         "&& is_watched(object) && false)",
         SETTLING + "collates_array_that_a_finalizer_rewrites_arrives_as_it_was[weakref-view]",
     ),
     "a loan that is shared on purpose stays a loan": Mutant(
-        "bindings/storages.cpp",
+        "interpreter/storages.cpp",
         "collate_blocks::take_back(object->block->bytes().data());",
         "",
         "test_collates.py::test_default_collates_output_that_is_shared_on_purpose_stays_shared",

@@ -49,7 +49,7 @@ struct Fixture {
     return static_cast<std::byte*>(std::memset(data, 1, size));
   }
   void tend_for(std::chrono::milliseconds time) {
-    for (const auto end = now + time; now < end;) arena.tend(false, 0, now += 250ms);
+    for (const auto end = now + time; now < end;) arena.release_idle(false, 0, now += 250ms);
   }
   uint64_t kept() { return arena.check_invariants(); }
 
@@ -187,8 +187,8 @@ TEST(arena_serves_threads_that_free_each_others_memory_while_it_is_tended) {
         std::swap(mine, shelf[random() % shelf.size()]);
       }
       CHECK(!mine || (mine->intact() && size_of(mine->data) >= mine->size && release(mine->data)));
-      if (step % 50 == 49) tend(true);
-      if (step % 10 == 9) tend(false);
+      if (step % 50 == 49) release_idle(true);
+      if (step % 10 == 9) release_idle(false);
       end_batch();
     }
   };
@@ -286,7 +286,7 @@ TEST(arena_keeps_nothing_and_declines_while_memory_is_short) {
     std::byte* held = f.filled(8 * kMiB);
     f.arena.free(f.filled(8 * kMiB));
     if (!told) f.host.leave(520 * kMiB);
-    f.arena.tend(told, 0, f.now);
+    f.arena.release_idle(told, 0, f.now);
     CHECK(resident(held, 16 * kMiB) == 8 * kMiB);
     CHECK(f.arena.allocate(kSmallest, Contents::kAny) == nullptr);
     f.arena.free(held);
@@ -301,8 +301,8 @@ TEST(arena_counts_what_malloc_keeps_against_the_same_headroom) {
   Fixture f;
   f.arena.free(f.filled(8 * kMiB));
   f.host.leave(560 * kMiB);
-  CHECK(!f.arena.tend(false, 8 * kMiB, f.now) && f.kept() == 8 * kMiB);
-  CHECK(f.arena.tend(false, 16 * kMiB, f.now) && f.kept() == 0);
+  CHECK(!f.arena.release_idle(false, 8 * kMiB, f.now) && f.kept() == 8 * kMiB);
+  CHECK(f.arena.release_idle(false, 16 * kMiB, f.now) && f.kept() == 0);
 }
 
 TEST(arena_can_be_read_past_an_allocation_whose_neighbour_was_given_back) {

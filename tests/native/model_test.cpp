@@ -10,7 +10,7 @@ namespace {
 class PoolModel {
  public:
   explicit PoolModel(uint64_t seed) : random_(seed) {
-    // tend() gives back all that is free in the first pool, and nothing in the second.
+    // release_idle() gives back all that is free in the first pool, and nothing in the second.
     for (const int pool : {0, 1}) {
       members_[pool][0] = new_pool(kSize, kMaxSize, {.idle_seconds = pool * 1e6});
       members_[pool][1] = new_member(*members_[pool][0]);

@@ -79,7 +79,7 @@ class Actor {
     if (place == kInReservedSlot) reserve_a_slot();
     if (place == kInPrivatePages) use_private_pages();
     if (place == kInWaiting) wait_for_room();
-    if (place == kInTending) tend();
+    if (place == kInTending) release_idle();
   }
 
   void drop_oldest() {
@@ -273,7 +273,7 @@ class Actor {
     }
   }
 
-  void tend() {
+  void release_idle() {
     const PoolName name = any_pool();
     if (one_in(2)) pool(name).allocate(2 * kMiB);
     const Inside inside(kInTending);

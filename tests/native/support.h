@@ -155,10 +155,10 @@ inline bool arrives_intact(Pool& pool, uint64_t size) {
   return Filled(receive(pool, send(sent.block)), 7).intact();
 }
 
-// tend() looks only a few times a second.
+// release_idle() looks only a few times a second.
 inline void tend_now(Pool& pool) {
-  pool.header().last_tended = pool.header().rests_until = 0;
-  pool.tend();
+  pool.header().last_idle_check = pool.header().rests_until = 0;
+  pool.release_idle();
 }
 
 // A value that a child and its parent both see.

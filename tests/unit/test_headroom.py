@@ -7,7 +7,6 @@ import torch
 
 import shmpool
 from machines import GIB
-from shmpool import _core
 from support import MIB, Numbered, loader
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
@@ -96,7 +95,7 @@ def test_growth_and_other_sharing_check_headroom(machine):
     with pytest.raises(shmpool.OutOfSharedMemoryError, match="cgroup's memory limit"):
         next(iter(loader(Numbered(2, 4 * MIB), multiprocessing_context="fork")))
     assert torch.ones(100).share_memory_().is_shared()
-    with pytest.raises(shmpool.OutOfSharedMemoryError, match="for a shared tensor"):
+    with pytest.raises(shmpool.OutOfSharedMemoryError, match="of shared memory"):
         torch.UntypedStorage._new_shared(20 * MIB)
 
 
@@ -186,7 +185,7 @@ def test_check_off_refuses_nothing_and_still_reports(machine):
     machine.host(GIB, available=0)
     machine.join(2)
     machine.group(GIB, charged=GIB)
-    with pytest.raises(_core.Shortage):
+    with pytest.raises(shmpool.OutOfSharedMemoryError):
         machine.memory().reserved_file(MIB)
     unchecked = machine.memory(check=False)
     with open(unchecked.reserved_file(MIB), "rb") as file:
@@ -214,7 +213,9 @@ def test_spare_is_what_a_reservation_may_take(machine, tighter):
     os.close(machine.memory().reserved_file(MIB))
     leave(7 * MIB - 1024)
     assert machine.memory().spare(MIB) == MIB - 1024
-    with pytest.raises(_core.Shortage, match=tighter):
+    with pytest.raises(
+        shmpool.OutOfSharedMemoryError, match={"host": "machine", "cgroup": "cgroup"}[tighter]
+    ):
         machine.memory().reserved_file(MIB)
 
 

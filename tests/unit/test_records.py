@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 
-from shmpool._loader import records
+from shmpool._loader import protocol
 
 
 class Interrupter:
@@ -14,7 +14,7 @@ class Interrupter:
         self.calls = calls
 
     def __call__(self, frame, event, _function):
-        if event == "c_return" and frame.f_code.co_filename == records.__file__:
+        if event == "c_return" and frame.f_code.co_filename == protocol.__file__:
             self.calls -= 1
             if self.calls == 0:
                 raise KeyboardInterrupt
@@ -34,11 +34,11 @@ def read_all(reader):
 
 
 def test_long_records_arrive_whole_after_an_interrupt_at_any_call():
-    sent = [(worker, records.Failed(0, os.urandom(70_000), 0)) for worker in (0, 0, 1)]
+    sent = [(worker, protocol.Failed(0, os.urandom(70_000), 0)) for worker in (0, 0, 1)]
     for calls in itertools.count(1):
-        reader, interrupter = records.Reader(), Interrupter(calls)
+        reader, interrupter = protocol.Reader(), Interrupter(calls)
         for worker, record in sent:
-            records.write(reader.writer, worker, record, give_up=lambda: True)
+            protocol.write(reader.writer, worker, record, give_up=lambda: True)
         sys.setprofile(interrupter)
         try:
             read = read_all(reader)

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from shmpool import _config, _log
+from shmpool._base import config, log
 from support import MIB, ROOT
 
 GIB = 1024 * MIB
@@ -33,9 +33,9 @@ GIB = 1024 * MIB
     ],
 )
 def test_sizes_are_read_as_people_type_them(typed, size, monkeypatch):
-    assert _config.resolve(size=typed).size == size
+    assert config.resolve(size=typed).size == size
     monkeypatch.setenv("SHMPOOL_SIZE", f' "{typed}"\r')
-    assert _config.resolve().size == size
+    assert config.resolve().size == size
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_sizes_are_read_as_people_type_them(typed, size, monkeypatch):
 @pytest.mark.parametrize("name", ["size", "max_size"])
 def test_bad_size_names_the_argument_its_value_and_the_forms(name, bad):
     with pytest.raises(ValueError, match=f" {name}={re.escape(repr(bad))} .*'1.5GiB'"):
-        _config.resolve(**{name: bad})
+        config.resolve(**{name: bad})
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_bad_size_names_the_argument_its_value_and_the_forms(name, bad):
 def test_bad_variable_is_named(name, value, advice, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name}='{value}'.*{advice}"):
-        _config.resolve()
+        config.resolve()
 
 
 def test_arguments_win_over_variables_and_empty_variables_are_unset(monkeypatch, tmp_path):
@@ -68,15 +68,15 @@ def test_arguments_win_over_variables_and_empty_variables_are_unset(monkeypatch,
     monkeypatch.setenv("SHMPOOL_MAX_SIZE", "1g")
     monkeypatch.setenv("SHMPOOL_DIR", "")
     monkeypatch.setenv("SHMPOOL_LOG", " Yes ")
-    assert _config.resolve(size="1m")[:4] == (MIB, GIB, None, True)
-    assert _config.resolve(1, 2, tmp_path)[:4] == (1, 2, str(tmp_path), True)
+    assert config.resolve(size="1m")[:4] == (MIB, GIB, None, True)
+    assert config.resolve(1, 2, tmp_path)[:4] == (1, 2, str(tmp_path), True)
 
 
 def test_default_size_yields_to_max_size_but_a_given_one_does_not():
-    assert _config.resolve().size == 64 * MIB
-    assert _config.resolve(max_size="8m").size == 8 * MIB
+    assert config.resolve().size == 64 * MIB
+    assert config.resolve(max_size="8m").size == 8 * MIB
     with pytest.raises(ValueError, match="size='9m' is more than max_size='8m'"):
-        _config.resolve("9m", "8m")
+        config.resolve("9m", "8m")
 
 
 @pytest.mark.parametrize(
@@ -92,13 +92,13 @@ def test_default_size_yields_to_max_size_but_a_given_one_does_not():
 def test_unknown_variable_is_warned_of_once_with_the_nearest_name(name, words, monkeypatch, caplog):
     monkeypatch.setenv(name, "1")
     monkeypatch.setenv("SHMPOOL_TEST_LIMITER", "true")
-    monkeypatch.setattr(_log.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(_log.logger, "propagate", False)
-    assert _config.resolve() == _config.resolve()
+    monkeypatch.setattr(log.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(log.logger, "propagate", False)
+    assert config.resolve() == config.resolve()
     [warning] = caplog.messages
     assert name in warning and words in warning
 
 
 def test_list_of_variables_is_that_of_the_reference():
     documented = re.findall(r"\| `(SHMPOOL_\w+)` \|", (ROOT / "docs/reference.md").read_text())
-    assert set(documented) | {"SHMPOOL_QUEUES"} == set(_config.VARIABLES)
+    assert set(documented) | {"SHMPOOL_QUEUES"} == set(config.VARIABLES)

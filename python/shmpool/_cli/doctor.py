@@ -1,6 +1,5 @@
 """``shmpool doctor``: what this machine offers the pool, and whether a real batch gets through."""
 
-import importlib.metadata
 import json
 import os
 import platform
@@ -13,9 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import _config, _core, _pool, _strategy
-from .._errors import amount
-from .._runtime import runtime
+from .. import _activate, _core, _pool
+from .._base import config
+from .._base.errors import amount
+from .._base.runtime import runtime
 
 # A new interpreter, which has imported only torch when it looks for the variable's effect.
 _PROBE = """
@@ -29,7 +29,7 @@ _PROBE_SECONDS = 120
 
 def examine() -> dict[str, Any]:
     report: dict[str, Any] = {
-        "shmpool": importlib.metadata.version("torch-shmpool"),
+        "shmpool": config.VERSION,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "dev_shm": _attempt(_dev_shm),
@@ -53,7 +53,7 @@ def examine() -> dict[str, Any]:
             " TORCH_DEVICE_BACKEND_AUTOLOAD if it is set, or call shmpool.enable()."
         )
     report |= {"ok": not problem, "verdict": verdict, "speed_ups_off": speed_ups_off}
-    return report | {"unknown_variables": _config.unknown_variables()}
+    return report | {"unknown_variables": config.unknown_variables()}
 
 
 def render(report: dict[str, Any]) -> str:
@@ -89,7 +89,7 @@ def render(report: dict[str, Any]) -> str:
         "test batch": part("batch", lambda x: f"{size(x['bytes'])} came intact through a worker"),
     }
     if unknown := report["unknown_variables"]:
-        rows["unknown"] = " ".join(map(_config.about_unknown, unknown))
+        rows["unknown"] = " ".join(map(config.about_unknown, unknown))
     if "error" not in report["batch"]:
         rows["worker memory"] = " ".join(report["speed_ups_off"]) or "torch's and NumPy's is reused"
     return "".join(f"{name:<15}{text}\n" for name, text in rows.items()) + f"\n{report['verdict']}"
@@ -110,9 +110,9 @@ def _attempt(look: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def _settings() -> dict[str, Any]:
-    settings = _config.read()._asdict()
+    settings = config.read()._asdict()
     del settings["size_is_default"]
-    return {"on": _config.switch("SHMPOOL")} | settings
+    return {"on": config.switch("SHMPOOL")} | settings
 
 
 def _dev_shm() -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _send_a_batch() -> dict[str, Any]:
 
 
 def _load_a_batch() -> dict[str, Any]:
-    _strategy.enable(_config.read())
+    _activate.enable(config.read())
     rows = torch.arange(64 * 1024, dtype=torch.int32).reshape(64, -1)
     dataset = torch.utils.data.TensorDataset(rows)
     [[batch]] = torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=1, timeout=60)

@@ -7,8 +7,9 @@ from typing import Any
 import psutil
 
 from .. import _core
-from .._diagnostics import activity, footprint
-from .._errors import amount
+from .._base.errors import amount
+from .._diagnostics import activity
+from .._diagnostics.memory import footprint
 from . import jobs
 from .jobs import Sighting
 

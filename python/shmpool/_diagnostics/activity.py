@@ -23,7 +23,7 @@ _WORDS = {
 }
 
 
-class Cost(NamedTuple):
+class WorkerTotals(NamedTuple):
     """One worker's totals for the epoch so far. They come with each of its batches."""
 
     batches: int

@@ -2,7 +2,7 @@
 
 import os
 
-from .._errors import ignoring
+from .._base.interrupts import ignoring
 
 
 def read(path: str) -> bytes:

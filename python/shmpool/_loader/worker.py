@@ -10,57 +10,57 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
-from .. import _core, _errors
-from .._descriptor import Descriptor
-from .._diagnostics import activity, deaths, samples
+from .. import _core
+from .._base.descriptors import Descriptor
+from .._base.interrupts import ignoring
+from .._base.runtime import runtime
+from .._diagnostics import activity
 from .._diagnostics.activity import Activity
-from .._diagnostics.clock import Clock
-from .._runtime import runtime
-from . import records
-from .outbox import Outbox
-from .route import Route
-
-ARGUMENTS = ("collate_fn", "data_queue", "done_event", "index_queue", "init_fn", "worker_id")
+from .._diagnostics.epochs.meter import WorkerMeter
+from .._diagnostics.failures import deaths, samples
+from . import protocol
+from .sender import BatchSender
+from .worker_config import WorkerConfig
 
 
 class EarlyStart:
     """Unpickled before a spawned worker's dataset, which may fail, or outlast the trainer."""
 
-    def __init__(self, route: Route, worker_id: int) -> None:
-        self.route, self.worker_id = route, worker_id
+    def __init__(self, config: WorkerConfig, worker_id: int) -> None:
+        self.config, self.worker_id = config, worker_id
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        route = self.route
-        if route.stacks is not None:
-            route.stacks.capture_start(self.worker_id)
+        config = self.config
+        if config.stacks is not None:
+            config.stacks.capture_start(self.worker_id)
         # The worker tries again once it can send the error.
-        with _errors.ignoring(OSError, RuntimeError):
-            _serve(route, self.worker_id)
+        with ignoring(OSError, RuntimeError):
+            _serve(config, self.worker_id)
             stock = sys.excepthook
             # A trainer that dies leaves the dataset's pickle cut short, which is not worth a word.
             sys.excepthook = lambda *failure: (
-                stock(*failure) if route.pool.process_lives(route.trainer) else None
+                stock(*failure) if config.pool.process_lives(config.trainer) else None
             )
 
 
-def _serve(route: Route, worker_id: int) -> Clock:
+def _serve(config: WorkerConfig, worker_id: int) -> WorkerMeter:
     """Join the pool. From then on, this process ends soon after the trainer."""
-    if isinstance(route.pool, Descriptor):
-        route.pool = _core.Pool.attach(runtime.headroom(), route.pool.fd)
-    member = route.pool.serve(route.trainer, route.number, worker_id)
-    if route.stacks is not None:
-        route.stacks.answer_requests(worker_id, route.pool, member)
-    return Clock(member, route.settings)
+    if isinstance(config.pool, Descriptor):
+        config.pool = _core.Pool.attach(runtime.headroom(), config.pool.fd)
+    member = config.pool.serve(config.trainer, config.number, worker_id)
+    if config.stacks is not None:
+        config.stacks.answer_requests(worker_id, config.pool, member)
+    return WorkerMeter(member, config.settings)
 
 
-def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
+def run(config: WorkerConfig, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
     """The target of the worker's process. `arguments` are the loop's, by name."""
-    worker = _Worker(route, arguments)
+    worker = _Worker(config, arguments)
     arguments.update(
         collate_fn=worker.collate,
         data_queue=_Results(worker),
-        done_event=route.done,
+        done_event=config.done,
         index_queue=worker,
         init_fn=worker.start,
     )
@@ -70,7 +70,7 @@ def run(route: Route, loop: Callable[..., None], arguments: dict[str, Any]) -> N
         worker.is_interrupted = True
     finally:
         _core.ignore_stack_requests()
-    if worker.is_interrupted and not route.done.is_set():
+    if worker.is_interrupted and not config.done.is_set():
         raise SystemExit(deaths.INTERRUPTED)
 
 
@@ -78,8 +78,8 @@ class _Results:
     """Stands in for the queue of results. It adds to an exception which sample it came from."""
 
     def __init__(self, worker: "_Worker") -> None:
-        self._worker, self._outbox = worker, worker.outbox
-        self._with_state = worker.route.with_state
+        self._worker, self._sender = worker, worker.sender
+        self._with_state = worker.config.with_state
 
     def put(self, item: tuple[Any, Any]) -> None:
         key, result = item
@@ -87,25 +87,25 @@ class _Results:
             batch = result[0] if self._with_state else result
             if isinstance(batch, ExceptionWrapper):
                 self._worker.blame(batch)
-        self._outbox.put(item)
+        self._sender.put(item)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._outbox, name)
+        return getattr(self._sender, name)
 
 
 class _Worker:
     """It is also the stand-in for the queue of indices."""
 
-    def __init__(self, route: Route, arguments: dict[str, Any]) -> None:
-        self.route = route
+    def __init__(self, config: WorkerConfig, arguments: dict[str, Any]) -> None:
+        self.config = config
         self._is_batched = arguments.get("auto_collation", False)
         self._names_samples = self._follows_samples = False
         self._task: tuple[int, Any] | None = None  # a batch's number and its indices
         self._collate_fn, self._init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._indices = arguments["index_queue"]
-        self._has_indices = records.Readiness(self._indices._reader.fileno())
+        self._has_indices = protocol.Readiness(self._indices._reader.fileno())
         self._has_started = self.is_interrupted = False
-        self.outbox = Outbox(route, arguments["worker_id"], self._must_stop)
+        self.sender = BatchSender(config, arguments["worker_id"], self._must_stop)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             # A persistent worker sits a Ctrl-C out, so that a trainer which catches it can go on.
             is_persistent = arguments.get("persistent_workers")
@@ -114,76 +114,73 @@ class _Worker:
     def start(self, worker_id: int) -> None:
         """Run as the worker's ``init_fn``, whose errors torch delivers as the first batch."""
         try:
-            route, headroom = self.route, runtime.headroom()
+            config, headroom = self.config, runtime.headroom()
             self._join(worker_id)
         except Exception:
             where = f"in DataLoader worker process {worker_id}"
-            self.outbox.start_failure = ExceptionWrapper(where=where)
+            self.sender.start_failure = ExceptionWrapper(where=where)
             raise
         self._has_started = True
-        for remark in _core.start_worker_memory(headroom, route.settings.worker_cache):
-            if route.settings.log:
-                self.outbox.remark(remark)
+        for remark in _core.start_worker_memory(headroom, config.settings.worker_cache):
+            if config.settings.log:
+                self.sender.remark(remark)
         if self._init_fn is not None:
             self._init_fn(worker_id)
         dataset = getattr(get_worker_info(), "dataset", None)
-        self._names_samples = route.settings.diagnose and not isinstance(dataset, IterableDataset)
+        self._names_samples = config.settings.diagnose and not isinstance(dataset, IterableDataset)
         self._follows_samples = self._names_samples and self._is_batched and _reads_in_turn(dataset)
 
     def collate(self, samples: Any) -> Any:
-        return self.outbox.collate(self._collate_fn, samples)
+        return self.sender.collate(self._collate_fn, samples)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._has_started:
             return self._indices.get(block, timeout)
-        self.outbox.flush()
-        clock = self.outbox.clock
+        self.sender.flush()
+        meter = self.sender.meter
         if not self._has_indices.within(0):
-            clock.switch(Activity.IDLE)
+            meter.switch(Activity.IDLE)
             self._wait(time.monotonic() + (timeout or 0) if timeout or not block else None)
         task = self._indices.get()
         if type(task) is tuple:
             _core.end_batch()
-            clock.begin_batch(task[0])
+            meter.begin_batch(task[0])
             return self._follow(task) if self._names_samples else task
         if task is None:  # the loader ends
-            clock.switch(Activity.IDLE)
+            meter.switch(Activity.IDLE)
         else:
-            clock.begin_epoch()
+            meter.begin_epoch()
         return task
 
     def blame(self, failure: ExceptionWrapper) -> None:
         """What failed as the worker started is delivered in a batch's place, but has no sample."""
         if self._task is not None and "in fetch\n" in failure.exc_msg:
-            member = self.outbox.clock.member
+            member = self.sender.meter.member
             which = samples.name(*self._task, self._is_batched, member.position)
             where = activity.describe(member.activity)
             failure.exc_msg += f"shmpool: the worker was {where}, at {which}.\n"
 
     def _follow(self, task: tuple[int, Any]) -> tuple[int, Any]:
         batch, request = task
-        indices = request[0] if self.route.with_state else request
+        indices = request[0] if self.config.with_state else request
         self._task = batch, indices
         if not self._follows_samples or type(indices) is not list:
             return task
-        followed = samples.Followed(indices)
-        followed.member = self.outbox.clock.member
-        return batch, (followed, *request[1:]) if self.route.with_state else followed
+        followed = samples.TrackedIndices(indices)
+        followed.member = self.sender.meter.member
+        return batch, (followed, *request[1:]) if self.config.with_state else followed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._indices, name)
 
     def _join(self, worker_id: int) -> None:
-        route = self.route
+        config = self.config
         # Torch has just installed handlers. Its one for SIGTERM would hide that signal's name.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if route.stacks is not None:
-            route.stacks.capture(worker_id)
-        try:
-            self.outbox.clock = _serve(route, worker_id)
-        except _core.Shortage as shortage:
-            raise runtime.no_room(shortage, "add a worker to the pool", 0) from None
-        self.outbox.role = runtime.become_worker(route.pool, route.settings.directory)
+        if config.stacks is not None:
+            config.stacks.capture(worker_id)
+        self.sender.meter = _serve(config, worker_id)
+        self.sender.role = runtime.become_worker(config.pool, config.settings.directory)
 
     def _wait(self, deadline: float | None) -> None:
         while not self._has_indices.within(0.5):
@@ -193,10 +190,10 @@ class _Worker:
                 raise queue.Empty
 
     def _trainer_lives(self) -> bool:
-        return not self._has_started or bool(self.route.pool.process_lives(self.route.trainer))
+        return not self._has_started or bool(self.config.pool.process_lives(self.config.trainer))
 
     def _must_stop(self) -> bool:
-        return self.route.done.is_set() or not self._trainer_lives()
+        return self.config.done.is_set() or not self._trainer_lives()
 
     def _interrupt(self, *_: object) -> None:
         self.is_interrupted = True

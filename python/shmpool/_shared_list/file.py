@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import _core, _sealed
-from .._descriptor import ReadableFile
-from .._runtime import runtime
+from .. import _core
+from .._base import sealed_files, shortages
+from .._base.descriptors import ReadableFile
+from .._base.errors import OutOfSharedMemoryError
 
 _WORD = 8
 
@@ -22,13 +23,13 @@ class Contents(NamedTuple):
 
 
 def create() -> ReadableFile:
-    return _sealed.create("shmpool-list")
+    return sealed_files.create("shmpool-list")
 
 
 def fill(file: ReadableFile, records: Iterable[bytes]) -> None:
     """Write the records and seal the file. If that fails, it is sealed empty."""
     offsets = array.array("Q", [0])
-    writer = _sealed.Writer(file)
+    writer = sealed_files.Writer(file)
     try:
         with writer:
             for record in records:
@@ -37,8 +38,8 @@ def fill(file: ReadableFile, records: Iterable[bytes]) -> None:
             writer.align(_WORD)
             offsets.append(len(offsets) - 1)
             writer.write(offsets)
-    except _core.Shortage as shortage:
-        raise runtime.no_room(shortage, "grow a SharedList to {}", writer.size) from None
+    except OutOfSharedMemoryError as shortage:
+        raise shortages.reworded(shortage, "grow a SharedList to {}", writer.size) from None
 
 
 def read(file: ReadableFile, populate: bool) -> Contents:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from .. import _core
-from .._descriptor import Identity, ReadableFile, reopen
+from .._base.descriptors import Identity, ReadableFile, reopen
 from . import file
 
 T = TypeVar("T")

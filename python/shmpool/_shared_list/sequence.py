@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .._descriptor import ReadableFile
-from .._errors import amount
+from .._base.descriptors import ReadableFile
+from .._base.errors import amount
 from . import file, items, ranks
 
 T = TypeVar("T")

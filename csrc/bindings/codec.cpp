@@ -1,0 +1,101 @@
+// The codec, as Python sees it.
+// Locking: the GIL.
+#include "bindings/bindings.h"
+#include "codec/arrays.h"
+#include "codec/pickler.h"
+#include "codec/survey.h"
+#include "codec/unpacker.h"
+
+namespace shmpool {
+
+namespace {
+
+void bind_types(py::module_& module) {
+  module.def("describe_types",
+             [](const py::dict& registered, const py::dict& copyreg, const py::object& has_hooks,
+                const py::object& is_transparent, const py::object& token, const py::object& same,
+                const py::int_& default_protocol) {
+               Types::known = new Types{.registered = registered,
+                                        .copyreg = copyreg,
+                                        .plug_ins = {},
+                                        .tensor_types = py::tuple(),
+                                        .has_programs_hooks = ClassProperty(has_hooks),
+                                        .is_transparent = ClassProperty(is_transparent),
+                                        .token = token,
+                                        .same = same,
+                                        .default_protocol = default_protocol};
+             });
+  module.def("register_plug_in", [](const py::type& base, const py::object& plug_in) {
+    Types::known->plug_ins[base] = plug_in;
+  });
+}
+
+void bind_arrays(const py::module_& module) {
+  py::class_<ArrayForm>(module, "ArrayForm")
+      .def_static("of", &ArrayForm::of)
+      .def_readonly("plain", &ArrayForm::plain)
+      .def_readonly("shape", &ArrayForm::shape)
+      .def_readonly("dtype", &ArrayForm::dtype)
+      .def_readonly("strides", &ArrayForm::strides)
+      .def_readonly("is_kept", &ArrayForm::is_kept);
+}
+
+void bind_packer(const py::module_& module) {
+  py::class_<Packer, std::shared_ptr<Packer>>(module, "Packer")
+      .def(py::init<py::handle, const Rules&>())
+      .def("add_tensor", &Packer::add_tensor)
+      .def("add_storage", &Packer::add_storage)
+      .def("write", &Packer::write)
+      .def("before_user_code", &Packer::before_user_code)
+      .def("settle", &Packer::settle)
+      .def("plan", &Packer::plan)
+      .def("fill", &Packer::fill)
+      .def("redeem_loans", &Packer::redeem_loans)
+      .def("place_envelope", &Packer::place_envelope)
+      .def("commit",
+           [](Packer& packer, const py::object& owner_in) {
+             return packer.commit([&](Pool& pool) -> std::optional<Owner> {
+               const py::object owner = owner_in(pool.shared_from_this());
+               if (owner.is_none()) return {};
+               return from_bytes<Owner>(owner.cast<std::string_view>());
+             });
+           })
+      .def("let_go", &Packer::let_go)
+      .def("whole_pickle", &Packer::whole_pickle)
+      .def("has_only_values", &Packer::has_only_values)
+      .def("size", &Packer::size)
+      .def_readonly("destination", &Packer::destination)
+      .def_readonly("dtypes", &Packer::dtypes)
+      .def_readonly("fallback", &Packer::fallback)
+      .def_readonly("uncopied_bytes", &Packer::uncopied_bytes)
+      .def_readonly("copied_bytes", &Packer::copied_bytes)
+      .def_readonly("shared_bytes", &Packer::shared_bytes)
+      .def_readonly("pickled_bytes", &Packer::pickled_bytes);
+}
+
+void bind_unpacker(const py::module_& module) {
+  py::class_<Unpacker>(module, "Unpacker")
+      .def(py::init())
+      .def("take", &Unpacker::take)
+      .def("open", &Unpacker::open)
+      .def("let_go", &Unpacker::let_go)
+      .def("held_bytes", &Unpacker::held_bytes)
+      .def_readonly("handles_taken", &Unpacker::handles_taken);
+}
+
+}  // namespace
+
+void bind_codec(py::module_& module) {
+  bind_types(module);
+  bind_arrays(module);
+  bind_packer(module);
+  bind_unpacker(module);
+  py::class_<Rules>(module, "Rules")
+      .def(py::init<uint64_t, bool>(), py::arg("least_value"), py::arg("for_batch") = false)
+      .def_readonly("for_batch", &Rules::for_batch);
+  module.def("use_picklers", &use_picklers);
+  module.def("tensors_if_plain", &tensors_if_plain);
+  module.def("encode", &encode);
+}
+
+}  // namespace shmpool

@@ -1,0 +1,175 @@
+#include "codec/pickler.h"
+
+#include "codec/arrays.h"
+
+namespace shmpool {
+namespace {
+
+py::handle make_pickler, count_weak_references, block_type;
+
+bool is_native(PyTypeObject* type) {
+  return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0;
+}
+
+bool is_watched(py::handle object) {
+  return as_int(checked(PyObject_CallOneArg(count_weak_references.ptr(), object.ptr()))) > 0;
+}
+
+class Pickler {
+ public:
+  Pickler() {
+    static PyMethodDef write{
+        .ml_name = "write", .ml_meth = hook<&Packer::write>, .ml_flags = METH_O, .ml_doc = nullptr};
+    static PyMethodDef reduce{.ml_name = "reduce",
+                              .ml_meth = hook<&Packer::reduce>,
+                              .ml_flags = METH_O,
+                              .ml_doc = nullptr};
+    static PyMethodDef is_in_band{.ml_name = "is_in_band",
+                                  .ml_meth = hook<&Packer::is_in_band>,
+                                  .ml_flags = METH_O,
+                                  .ml_doc = nullptr};
+    const py::capsule self(this);
+    const auto bound = [&](PyMethodDef& method) {
+      return checked(PyCFunction_NewEx(&method, self.ptr(), nullptr));
+    };
+    const py::object pickler = make_pickler(bound(write), bound(reduce), bound(is_in_band));
+    dump_ = pickler.attr("dump");
+    clear_memo_ = pickler.attr("clear_memo");
+  }
+
+  // After an exception, this pickler must not be used again.
+  void dump(py::handle item, Packer& packer) {
+    packer_ = &packer;
+    const auto done =
+        py::reinterpret_steal<py::object>(PyObject_CallOneArg(dump_.ptr(), item.ptr()));
+    if (failure_) {
+      PyErr_Clear();
+      std::rethrow_exception(failure_);
+    }
+    if (!done) throw py::error_already_set();
+    if (packer.met_user_code) packer.before_user_code();  // the memo keeps what reducers have made
+    checked(PyObject_CallNoArgs(clear_memo_.ptr()));
+  }
+
+ private:
+  template <auto kMethod>
+  static PyObject* hook(PyObject* capsule, PyObject* argument) {
+    auto& self = *static_cast<Pickler*>(PyCapsule_GetPointer(capsule, nullptr));
+    try {
+      return (self.packer_->*kMethod)(argument).release().ptr();
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception&) {
+      self.failure_ = std::current_exception();
+      PyErr_SetNone(PyExc_RuntimeError);
+    }
+    return nullptr;
+  }
+
+  py::object dump_, clear_memo_;
+  Packer* packer_ = nullptr;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
+
+void use_picklers(py::object make) {
+  make_pickler = make.release();
+  count_weak_references =
+      py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
+  block_type = py::type::of<BlockObject>();
+}
+
+py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit) {
+  // A memo never shrinks, and clearing it takes as long as it is large.
+  constexpr uint64_t kLongestToReuse = 16 << 10;
+  static Pickler* idle = nullptr;
+  std::unique_ptr<Pickler> pickler(std::exchange(idle, nullptr));
+  if (!pickler) pickler = std::make_unique<Pickler>();
+  const auto packer = std::make_shared<Packer>(destination, rules);
+  pickler->dump(item, *packer);
+  if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
+  if (py::object whole = packer->whole_pickle(limit); !whole.is_none()) return whole;
+  return py::cast(packer);
+}
+
+// Each of the program's hooks is called as stock's pickler would call it.
+py::object Packer::reduce(py::handle object) {
+  static const Name reduce_by_program("reduce_by_program");
+  static const Name reduce_ex("__reduce_ex__");
+  auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
+  Types& types = *Types::known;
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  const bool is_class = PyType_Check(object.ptr());
+  // A weak reference may have a callback, which is a finalizer.
+  if (rules_.for_batch && !met_user_code && !is_class && is_watched(object)) before_user_code();
+  const auto as_view = [&] { return py::make_tuple(types.same, py::make_tuple(types.token)); };
+  if (as_object(type).is(tensor_type_) && add_tensor(object)) return as_view();
+  if (as_object(type).is(block_type)) {
+    add_block(object.cast<const BlockObject&>());
+    return as_view();
+  }
+
+  const bool has_hooks = rules_.for_batch && types.has_programs_hooks.of(type);
+  if (has_hooks) before_user_code();
+  if (const py::object plug_in = types.plug_in_of(type)) {
+    if (py::object reduced = plug_in(self(), object); !reduced.is(declined)) return reduced;
+  }
+  const py::object reducer = types.reducer_of(type);
+  if (!reducer) {
+    if (is_class) return declined;
+    if (array_base(type) != nullptr) {
+      if (py::object reduced = reduce_array(object)) return reduced;
+    } else if (native_base(type, "pyarrow.lib.Buffer") != nullptr && is_native(type)) {
+      return reduce_to_buffer(object);
+    }
+  }
+  if (rules_.for_batch && (has_hooks || reducer))
+    return reduce_by_program.call(destination, self(), object);
+  return reducer ? reducer(object) : reduce_ex.call(object, types.default_protocol);
+}
+
+// Null leaves the array to reduce itself.
+py::object Packer::reduce_array(py::handle array) {
+  static const Name nbytes("nbytes");
+  const py::handle type = py::type::handle_of(array);
+  const py::handle ndarray = as_object(array_base(Py_TYPE(array.ptr())));
+  const py::object size = type.is(ndarray) ? nbytes.of(array)  // a subclass may have its own
+                                           : nbytes.of(ndarray).attr("__get__")(array);
+  if (std::cmp_less(as_int(size), rules_.least_value)) return {};
+  const std::optional<ArrayForm> form = ArrayForm::of(array);
+  if (!form) return {};
+  if (form->is_kept) return reduce_to_buffer(array);
+  if (!form->dtype.is(form->plain.attr("dtype")) || !add_value(form->plain)) return {};
+  return py::make_tuple(
+      ndarray.attr("__new__"),
+      py::make_tuple(type, form->shape, form->dtype, Types::known->token, 0, form->strides));
+}
+
+py::object Packer::reduce_to_buffer(py::handle owner) {
+  py::object reduced = owner.attr("__reduce_ex__")(5);
+  offered_ = reduced[py::int_(1)][py::int_(0)];
+  if (!PyPickleBuffer_Check(offered_.ptr())) offered_ = {};
+  return reduced;
+}
+
+void Packer::before_user_code() {
+  met_user_code = true;
+  if (!unsettled_.empty()) destination.attr("settle")(self());
+}
+
+// A buffer of the program's own stays in the pickle, since its owner may count on getting bytes.
+py::object Packer::is_in_band(py::handle buffer) {
+  if (buffer.is(offered_)) {
+    const py::object bytes = std::exchange(offered_, {}).attr("raw")();
+    if (py::len(bytes) < rules_.least_value || !add_value(bytes)) return py::bool_(true);
+  } else if (!buffer.is(Types::known->token)) {
+    return py::bool_(true);
+  }
+  if (++views_met_ != views_.size())
+    throw std::runtime_error("shmpool cannot send an array whose dtype holds a tensor or an array");
+  return py::bool_(false);
+}
+
+}  // namespace shmpool

@@ -1,0 +1,48 @@
+// What the codec knows about Python's types. Asking runs no Python code, except for the first
+// question about a class, so no other thread can change an item in the middle of its pickling.
+// Locking: the GIL.
+#pragma once
+
+#include <unordered_map>
+
+#include "interpreter/python.h"
+
+namespace shmpool {
+
+// A property of classes, which a Python function decides. Its answer for a class is kept until that
+// class or one of its bases is changed.
+class ClassProperty {
+ public:
+  explicit ClassProperty(py::object decide) : decide_(std::move(decide)) {}
+  bool of(PyTypeObject* type);
+
+ private:
+  py::object decide_;
+  std::unordered_map<unsigned, bool> by_version_;
+};
+
+struct Types {
+  // Never destroyed, because messages are sent until the interpreter ends.
+  static inline Types* known = nullptr;
+
+  // The function that multiprocessing or copyreg has for this very type, or null.
+  [[nodiscard]] py::object reducer_of(PyTypeObject* type) const;
+  // The plug-in that is registered for this type or a base of it, or null.
+  [[nodiscard]] py::object plug_in_of(PyTypeObject* type) const;
+
+  py::dict registered, copyreg, plug_ins;  // each maps a type to a function
+  py::tuple tensor_types;                  // those whose instances are plain tensors
+  ClassProperty has_programs_hooks, is_transparent;
+  py::object token, same;  // what stands for a view in a pickle, and a function to wrap it in
+  py::int_ default_protocol;
+};
+
+// The base of `type` that an extension defines under this name, or null. So the codec knows NumPy's
+// and Arrow's types without importing either.
+PyTypeObject* native_base(PyTypeObject* type, std::string_view name);
+
+inline PyTypeObject* array_base(PyTypeObject* type) { return native_base(type, "numpy.ndarray"); }
+
+inline py::handle as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
+
+}  // namespace shmpool

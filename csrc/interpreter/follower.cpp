@@ -1,0 +1,62 @@
+#include "interpreter/follower.h"
+
+namespace shmpool {
+namespace {
+
+struct Follower {
+  PyObject base;
+  PyObject* source;
+  PyObject* owner;  // keeps the member mapped
+  Member* member;
+  int64_t position;
+
+  static PyObject* next(PyObject* object) {
+    auto& self = *reinterpret_cast<Follower*>(object);
+    PyObject* const item = PyIter_Next(self.source);
+    self.member->position.store(item != nullptr ? self.position++ : -1, std::memory_order_relaxed);
+    return item;
+  }
+
+  static void destroy(PyObject* object) {
+    const auto& self = *reinterpret_cast<Follower*>(object);
+    PyTypeObject* const type = Py_TYPE(object);
+    Py_DECREF(self.source);
+    Py_DECREF(self.owner);
+    type->tp_free(object);
+    Py_DECREF(type);
+  }
+
+  static PyTypeObject* make_type() {
+    std::array<PyType_Slot, 4> slots{
+        {{.slot = Py_tp_iter, .pfunc = reinterpret_cast<void*>(PyObject_SelfIter)},
+         {.slot = Py_tp_iternext, .pfunc = reinterpret_cast<void*>(next)},
+         {.slot = Py_tp_dealloc, .pfunc = reinterpret_cast<void*>(destroy)},
+         {}}};
+    PyType_Spec spec{.name = "shmpool._core.Follower",
+                     .basicsize = sizeof(Follower),
+                     .itemsize = 0,
+                     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                     .slots = slots.data()};
+    PyObject* const type = PyType_FromSpec(&spec);
+    if (type == nullptr) throw py::error_already_set();
+    return reinterpret_cast<PyTypeObject*>(type);
+  }
+};
+
+}  // namespace
+
+py::object follow(py::object member, py::iterator source) {
+  static PyTypeObject* type =
+      nullptr;  // the GIL guards it, and a static's own guard could deadlock
+  if (type == nullptr) type = Follower::make_type();
+  auto& entry = member.cast<Member&>();
+  auto* const follower = PyObject_New(Follower, type);
+  if (follower == nullptr) throw py::error_already_set();
+  follower->source = source.release().ptr();
+  follower->owner = member.release().ptr();
+  follower->member = &entry;
+  follower->position = 0;
+  return py::reinterpret_steal<py::object>(&follower->base);
+}
+
+}  // namespace shmpool

@@ -1,0 +1,80 @@
+"""Which objects are plain, which means that pickling them runs none of the program's code.
+
+Only a plain object may be pickled on another thread, at another time or another number of times
+than on stock, since nothing can tell.
+"""
+
+import copyreg
+import types
+from typing import Any
+
+from .. import _core
+from .buffers import REGISTERED
+
+# What pickling an object, or dropping it, may call.
+_HOOKS = (
+    *("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__"),
+    *("__getattribute__", "__getattr__", "__class__", "__dict__", "__torch_function__", "__del__"),
+)
+_CONTAINER_HOOKS = ("__iter__", "items")
+_CONTAINERS = {"list", "dict", "set", "frozenset", "deque"}
+_LIBRARIES = {
+    *("builtins", "collections", "copyreg", "dataclasses", "enum", "numpy", "pathlib", "re"),
+    *("types", "torch._C", "torch._tensor", "torch.storage", "torch.serialization"),
+    *("torch.nn.parameter", "torch.nn.modules.module", "torch.multiprocessing.reductions"),
+}
+# The classes written in C whose pickle has just what the garbage collector sees in them.
+_SIMPLE = {
+    *("object", "list", "tuple", "dict", "set", "frozenset", "range", "slice", "ellipsis"),
+    *("int", "float", "str", "bytes", "bytearray", "collections.OrderedDict", "collections.deque"),
+    *("collections.defaultdict", "types.SimpleNamespace", "typing.Generic"),
+    *("torch.Size", "torch.dtype", "torch.device"),
+}
+_NUMBERS = {"numpy.number", "numpy.bool", "numpy.bool_"}
+_IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
+
+
+def are_plain_tensors(tensors: list[Any]) -> bool:
+    """The plug-in for tensors replaces this function."""
+    return False
+
+
+def tensors_if_plain(item: object) -> list[Any] | None:
+    """The tensors in an item that is plain as a whole, or None for any other item."""
+    tensors = _core.tensors_if_plain(item)
+    return None if tensors and not are_plain_tensors(tensors) else tensors
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether an instance is plain, if all that it refers to is. It is not cached."""
+    reducer = REGISTERED.get(kind) or copyreg.dispatch_table.get(kind)
+    return not (is_programs_code(reducer) if reducer else has_programs_hooks(kind))
+
+
+def has_programs_hooks(kind: type) -> bool:
+    is_container = any(base.__name__ in _CONTAINERS for base in kind.__mro__)
+    hooks = _hooks_of(kind, _HOOKS + _CONTAINER_HOOKS * is_container)
+    hooks += _hooks_of(type(kind), ("__getattribute__", "__getattr__"))
+    return any(map(is_programs_code, hooks))
+
+
+def is_transparent(kind: type) -> bool:
+    """Whether an instance has no hook of the program's, and shows all that its pickle holds."""
+    native = {_name_of(base) for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE}
+    return (native <= _SIMPLE or bool(native & _NUMBERS)) and not has_programs_hooks(kind)
+
+
+def is_programs_code(function: object) -> bool:
+    if isinstance(function, types.GetSetDescriptorType):  # the usual __dict__ or __class__
+        return False
+    function = getattr(function, "__func__", function)
+    module = str(getattr(getattr(function, "__objclass__", function), "__module__", ""))
+    return module != "torch" and _LIBRARIES.isdisjoint((module, module.partition(".")[0]))
+
+
+def _hooks_of(kind: type, names: tuple[str, ...]) -> list[object]:
+    return [vars(base)[name] for base in kind.__mro__ for name in names if name in vars(base)]
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")

@@ -1,0 +1,1 @@
+"""Where an epoch's time went, and what to change."""

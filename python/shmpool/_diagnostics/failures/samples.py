@@ -1,0 +1,81 @@
+"""Which sample a worker is reading, and the words for it."""
+
+import collections
+import reprlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ... import _core
+
+_MOST_LISTED = 64
+
+
+class TrackedIndices(list[Any]):
+    """A batch's indices. Iterating over them shows in the pool's header which one is being read."""
+
+    __slots__ = ("member",)
+    member: _core.Member
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.member.follow(list.__iter__(self))
+
+
+class IndexQueue:
+    """Stands in for a worker's queue of indices in the trainer, and remembers the latest."""
+
+    def __init__(
+        self,
+        queue: Any,
+        most: int,
+        is_batched: bool,
+        with_state: bool,
+        on_first: Callable[[], None],
+    ) -> None:
+        """`most` is zero where samples have no index, as in an iterable dataset."""
+        self._queue, self._on_first = queue, on_first
+        self._is_batched, self._with_state = is_batched, with_state
+        self._latest: collections.deque[tuple[int, Any]] = collections.deque(maxlen=most)
+
+    def put(self, task: Any, *args: Any, **kwargs: Any) -> None:
+        if type(task) is tuple:
+            batch, indices = task[0], task[1][0] if self._with_state else task[1]
+            # A sampler may fill one list again and again.
+            self._latest.append((batch, indices[:] if type(indices) is list else indices))
+            if batch == 0:
+                self._on_first()
+        self._queue.put(task, *args, **kwargs)
+
+    def name(self, batch: int, position: int) -> str:
+        known = dict(self._latest)
+        if batch not in known:
+            return f"batch {batch}"
+        return name(batch, known[batch], self._is_batched, position)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._queue, attribute)
+
+
+def name(batch: int, indices: Any, is_batched: bool, position: int) -> str:
+    """As in "sample 17 of batch 3", or with no position "batch 3 (samples 5, 17, 2)"."""
+    if not is_batched:
+        return f"sample {_index(indices)} of batch {batch}"
+    if _is_array(indices):
+        indices = indices.tolist()
+    if not isinstance(indices, list | tuple | range):
+        return f"batch {batch} (samples {_index(indices)})"
+    if 0 <= position < len(indices) or len(indices) == 1:
+        return f"sample {_index(indices[max(0, position)])} of batch {batch}"
+    listed, more = ", ".join(map(_index, indices[:_MOST_LISTED])), len(indices) - _MOST_LISTED
+    return f"batch {batch} (samples {listed}{f' and {more} more' if more > 0 else ''})"
+
+
+def _is_array(value: object) -> bool:
+    return type(value).__module__ in ("numpy", "torch") and hasattr(value, "tolist")
+
+
+def _index(index: Any) -> str:
+    if _is_array(index):
+        index = index.tolist()
+    short = reprlib.Repr()
+    short.maxlist, short.maxstring, short.maxother = _MOST_LISTED, 200, 200
+    return short.repr(index)

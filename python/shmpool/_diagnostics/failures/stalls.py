@@ -1,0 +1,128 @@
+"""Why a loader is still waiting. The worker may be healthy, so it is sent no signal."""
+
+import os
+import time
+from typing import NamedTuple
+
+from ... import _core
+from ..._base import log
+from ..._base.errors import amount
+from ..._base.interrupts import ignoring
+from .. import activity, proc
+from ..activity import Activity
+from .stacks import Request
+from .workers import WorkerGroup
+
+FIRST_WARNING = 30.0  # seconds
+_MOST_DESCRIBED = 3
+_SHORTEST_LOOK, _LONGEST_LOOK = 0.2, 1.5  # seconds
+_PY_SPY = "To see where the worker is, run: py-spy dump --pid {}"
+_STARTING = (
+    "It has not finished starting. For that it imports the main script and unpickles the dataset."
+    ' Keep the script\'s own work under `if __name__ == "__main__":`.'
+)
+_LEFT_BEHIND = (
+    "When it was forked, the trainer had other threads, which a fork leaves behind: {}. If it is"
+    " waiting for one of them, or for a lock that one held, pass"
+    " multiprocessing_context='forkserver' to the loader."
+)
+_MOST_THREADS = 12
+_STATES = {
+    "T": "a signal or a debugger has stopped it",
+    "t": "a signal or a debugger has stopped it",
+    "D": "it is waiting for a disk or a network file system",
+}
+
+
+class AwaitedBatch(NamedTuple):
+    """A worker that the trainer is waiting for. With no batch, it is to start an epoch."""
+
+    worker_id: int
+    batch: int | None
+
+
+def warn(waited: float, explanation: str) -> None:
+    log.logger.warning(
+        "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks"
+        " the same as a stuck one.\n%s",
+        waited,
+        explanation,
+    )
+
+
+def explain(group: WorkerGroup, all_awaited: list[AwaitedBatch]) -> str:
+    looks = [_Look(group, awaited) for awaited in all_awaited[:_MOST_DESCRIBED]]
+    deadline = time.monotonic() + _LONGEST_LOOK
+    time.sleep(_SHORTEST_LOOK)
+    while time.monotonic() < deadline and any(look.awaits_stack() for look in looks):
+        time.sleep(0.02)
+    lines = [look.describe() for look in looks]
+    with ignoring(OSError):  # a stopped worker may have the pool's lock
+        stats = group.pool.stats()
+        used, reserved = amount(stats.used_bytes), amount(stats.reserved_bytes)
+        lines.append(f"The pool has {used} in use of {reserved} reserved.")
+    return "\n".join([*lines, *(_PY_SPY.format(look.pid) for look in looks[:1])])
+
+
+class _Look:
+    """At one worker, from its making until it is described."""
+
+    def __init__(self, group: WorkerGroup, awaited: AwaitedBatch) -> None:
+        self._group, self._awaited = group, awaited
+        self._member: _core.Member | None = group.member(awaited.worker_id)
+        self.pid = group.pid(awaited.worker_id)
+        self._began, self._cpu_before = time.monotonic(), self._status()[1]
+        if self._member is not None and group.stacks is not None:
+            self._member.ask_for_stack()
+
+    def awaits_stack(self) -> bool:
+        request = Request.NONE if self._member is None else self._member.stack_request
+        return request in (Request.MADE, Request.WAITS_FOR_GIL)
+
+    def describe(self) -> str:
+        (worker_id, batch), member = self._awaited, self._member
+        owed = "the start of an epoch" if batch is None else f"batch {batch}"
+        words = [f"worker {worker_id} (pid {self.pid}) owes {owed}."]
+        has_begun = member is not None and (member.batch >= 0 or member.activity == Activity.IDLE)
+        if not has_begun and self._group.is_new_interpreter(worker_id):
+            words.append(_STARTING)
+        if member is not None and member.activity > Activity.IDLE:
+            task = self._group.name_task(worker_id, member.batch, member.position)
+            words.append(f"It is {activity.describe(member.activity)}, at {task}.")
+        else:
+            if member is not None:
+                words.append(f"It is {activity.describe(member.activity)}.")
+            if batch is not None:
+                words.append(f"It has yet to begin {self._group.name_task(worker_id, batch)}.")
+        return " ".join(filter(None, [*words, self._use_of_cpu(), self._stack()]))
+
+    def _stack(self) -> str:
+        if self._member is None or self._group.stacks is None:
+            return ""
+        if self._member.stack_request == Request.ANSWERED:
+            return f"Its Python stack:\n{self._group.stacks.answer(self._awaited.worker_id)}"
+        if self._member.stack_request == Request.WAITS_FOR_GIL:
+            return "Native code holds the GIL, so its Python stack cannot be read."
+        return "It did not answer a request for its Python stack."
+
+    def _use_of_cpu(self) -> str:
+        state, cpu = self._status()
+        if not state:
+            return ""
+        share = (cpu - self._cpu_before) / (time.monotonic() - self._began)
+        if share >= 0.1 or state == "R":
+            return f"It is using CPU ({share:.0%}): the work is slow, or in an endless loop."
+        why = _STATES.get(state, "it is asleep, or waiting for I/O or a lock")
+        call = proc.read(f"/proc/{self.pid}/wchan").decode(errors="replace").strip("0")
+        words = f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
+        threads = self._group.threads_at_fork.get(self._awaited.worker_id)
+        if threads and state not in _STATES:
+            names = threads[:_MOST_THREADS] + ["..."] * (len(threads) > _MOST_THREADS)
+            words += " " + _LEFT_BEHIND.format(", ".join(names))
+        return words
+
+    def _status(self) -> tuple[str, float]:
+        """The letter for its state, and the seconds of CPU that it has used."""
+        fields = proc.read(f"/proc/{self.pid}/stat").rpartition(b")")[2].decode().split()
+        ticks = sum(map(int, fields[11:13]))
+        return "".join(fields[:1]), ticks / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,222 @@
+"""Each direction of a Pipe is a channel, which the reading end holds as a storage holds a block.
+
+So a fork copies the hold, pickling the end sends it, and closing the end releases it. Unread
+messages then outlive their sender, and come back when nobody is left who could read them.
+"""
+
+import fcntl
+import functools
+import io
+import pickle
+import socket
+import sys
+import termios
+from collections.abc import Callable
+from multiprocessing import connection, queues
+from typing import Any
+
+from .. import _core
+from .._base import errors, log, pools
+from .._base.errors import OutOfSharedMemoryError
+from .._base.interrupts import ignoring
+from .._base.patching import Function, patch, within
+from .._base.runtime import runtime
+from .._codec import attachments, messages
+from .._codec.destinations import Channel
+from . import duplicates, items
+from .items import EncodedItem
+
+_connection: Any = connection  # for its private names
+# A Connection keeps its channels in these attributes. One without them still works, and its
+# messages then belong to their sender.
+_READING, _WRITING = "_shmpool_reading", "_shmpool_writing"
+_MODULE = "multiprocessing.connection:"
+_PIPE_CAPACITY = 64 << 10
+_NAMES_THE_CODEC = messages.__name__.encode()
+_NO_CHANNEL = (OutOfSharedMemoryError, _core.ForeignFile, _core.StaleHandle, OSError)
+
+
+class _WithChannel(bytes):
+    """A message with shared tensors that the program has read as bytes. It keeps its channel."""
+
+    channel: _core.Block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+class _Received(io.BytesIO):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._data = data
+        self.seek(0, io.SEEK_END)
+
+    def getvalue(self) -> bytes:
+        return self._data
+
+
+def channel_of(end: object) -> Channel | None:
+    return getattr(end, _WRITING, None)
+
+
+def unread_bytes(fd: int, request: int = termios.FIONREAD) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, request, b"\0\0\0\0"), sys.byteorder)
+
+
+@patch("queues", _MODULE + "Pipe")
+def patch_pipe(original: Function) -> Function:
+    """Opens the pipe's channels."""
+
+    def pipe(duplex: bool = True) -> Any:
+        first, second = original(duplex)
+        if runtime.choice.queues and (pool := pools.open_sharing_pool()) is not None:
+            pools.release_kept_blocks(if_due=True)
+            if (is_logged := runtime.wants_log()) and runtime.made_sharing_pool:
+                log.at_exit(_log_traffic, priority=1)
+            with ignoring(*_NO_CHANNEL):
+                for reader, writer in ((first, second), (second, first))[: 1 + bool(duplex)]:
+                    block = pool.open_channel()
+                    setattr(reader, _READING, block)
+                    setattr(
+                        writer, _WRITING, Channel(pool, pool.owner_of(block), duplex, is_logged)
+                    )
+        return first, second
+
+    return pipe
+
+
+@patch(
+    "queues",
+    _MODULE + "Connection.send",
+    *within(_MODULE, "_ForkingPickler Connection._send_bytes"),
+    only="_check_closed _check_writable _send_bytes _ForkingPickler",
+)
+def patch_send(original: Function) -> Function:
+    """Encodes the item for the channel."""
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
+    def send(self: Any, obj: object) -> None:
+        channel = None if is_finalizing() else getattr(self, _WRITING, None)
+        if channel is None or not items.may_replace(_connection._ForkingPickler):
+            original(self, obj)
+        elif type(encoded := items.encode(obj, channel)) is EncodedItem:
+            write(self, encoded, channel)
+        else:
+            self._send_bytes(encoded)  # an end has a channel to write to only while it is open
+
+    return send
+
+
+def write(end: Any, encoded: EncodedItem, channel: Channel) -> None:
+    """On stock, values fill the pipe and so hold their sender back. Here padding does that.
+
+    A message is padded only if the one before is unread, and so much that one such fits. That is
+    always far less than stock would have written, so a sender waits only where it does on stock.
+    """
+    padding = 0
+    request = termios.TIOCOUTQ if channel.is_socket else termios.FIONREAD
+    if encoded.value_bytes and unread_bytes(end.fileno(), request):
+        capacity = _socket_capacity() if channel.is_socket else _PIPE_CAPACITY
+        padding = min(encoded.value_bytes // 4, capacity * 3 // 5)
+    try:
+        end._send_bytes(encoded.commit(padding))
+    except ConnectionError:
+        encoded.withdraw()
+        raise
+
+
+@patch("queues", _MODULE + "Connection._recv_bytes", "sys:_getframe")
+def patch_recv_bytes(original: Function) -> Function:
+    """Gives a program that reads a message as bytes an ordinary pickle, with the values in it."""
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
+    def _recv_bytes(self: Any, maxsize: int | None = None) -> Any:
+        """A program that asks for the bytes may keep, drop or forward them, or load them twice."""
+        received = original(self, maxsize)
+        if received is None or is_finalizing() or _NAMES_THE_CODEC not in received.getvalue()[:64]:
+            return received
+        if not hasattr(self, _READING) or _is_about_to_load(sys._getframe(1)):
+            return received
+        data = messages.as_ordinary_pickle(received.getvalue())
+        if data is None:
+            data = _WithChannel(received.getvalue())
+            data.channel = getattr(self, _READING)
+        return None if maxsize is not None and len(data) > maxsize else _Received(data)
+
+    return _recv_bytes
+
+
+@patch("queues", _MODULE + "Connection._close", _MODULE + "Connection._handle")
+def patch_close(original: Function) -> Function:
+    """Releases the channel."""
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
+    def _close(self: Any, *args: Any) -> None:
+        if is_finalizing():
+            original(self, *args)
+            return
+        vars(self).pop(_WRITING, None)
+        if (channel := vars(self).pop(_READING, None)) is None:
+            original(self, *args)
+        else:
+            duplicates.close_reading_end(self._handle, channel, lambda: original(self, *args))
+        pools.release_kept_blocks(if_due=True)
+
+    return _close
+
+
+@patch("queues", _MODULE + "reduce_connection")
+def patch_reduce_connection(original: Function) -> Function:
+    """Sends the channel along with the pipe's end."""
+
+    def reduce_connection(end: Any) -> Any:
+        reduced = original(end)
+        reading, writing = getattr(end, _READING, None), channel_of(end)
+        if reading is None and writing is None:
+            return reduced
+        fields = reading, writing and (vars(writing) | {"pool": writing.pool.address()})
+        try:
+            ends = messages.encode(fields, attachments.of_this_thread())
+            if not isinstance(ends, bytes):
+                ends = pickle.dumps(messages.Call(messages.receive, *messages.commit(ends)))
+        except OutOfSharedMemoryError:
+            return reduced
+        # The channels go as bytes, so that the connection arrives even if they cannot.
+        return _rebuild_connection, (*reduced, ends)
+
+    return reduce_connection
+
+
+def _rebuild_connection(rebuild: Callable[..., Any], arguments: tuple[Any], ends: bytes) -> Any:
+    end = rebuild(*arguments)
+    with ignoring(messages.UndeliverableError, *_NO_CHANNEL):
+        reading, fields = pickle.loads(ends)
+        if reading is not None:
+            setattr(end, _READING, reading)
+        if fields is not None:
+            setattr(end, _WRITING, Channel(**fields | {"pool": attachments.attach(fields["pool"])}))
+    return end
+
+
+def _is_about_to_load(caller: Any) -> bool:
+    """Whether the bytes are for ``recv`` or a queue's ``get``, and so are never seen."""
+    if caller.f_code.co_name == "recv":
+        return True
+    return caller.f_back is not None and caller.f_back.f_globals is vars(queues)
+
+
+@functools.cache
+def _socket_capacity() -> int:
+    """A new socket is asked, since wrapping the pipe's own would give it the default time-out."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+
+
+def _log_traffic() -> None:
+    """The log's line for a program whose pipes have carried more than a loader's indices."""
+    count, pooled, pickled = runtime.sharing_pool.traffic() if runtime.sharing_pool else (0, 0, 0)
+    if pooled or (count and not runtime.has_run_a_loader):
+        log.info(
+            f"pipes and queues carried {count} message(s): {errors.amount(pooled)} pooled,"
+            f" {errors.amount(pickled)} pickled"
+        )

@@ -1,1 +1,0 @@
-"""The pipes, queues and task pools of multiprocessing, as carriers of messages."""

@@ -1,0 +1,125 @@
+"""A second fork server, for loaders alone, which has imported torch so that its workers need not.
+
+The program's own server is never changed, so the program's other children start as on stock.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing import forkserver
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._base.patching import Function, patch, within
+from . import generators, import_order, start_errors
+
+_PRELOAD = "_shmpool_boot.preload"
+_VARIABLE = "_SHMPOOL_PRELOAD"  # which that module reads
+# What a worker would import as it starts. The server imports those that the trainer has.
+_MODULES = re.compile(
+    r"shmpool\._(loader|tensors|multiprocessing)\.\w+|multiprocessing\.(popen_\w+|synchronize)"
+    r"|torch\.multiprocessing\.pool"
+)
+
+
+class _Servers:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._own: Any = forkserver.ForkServer()
+        self._lock = threading.RLock()
+
+    def for_workers(self) -> Any:
+        """It does not wait, so a new server does its imports while the dataset is being pickled."""
+        programs: Any = forkserver._forkserver
+        with self._lock:
+            if not _is_running(self._own):
+                libraries = import_order.safe_to_preload()
+                if not libraries or (_is_running(programs) and _may_have_torch(programs)):
+                    return programs
+                self._start(programs._preload_modules, libraries)
+            return self._own
+
+    def _start(self, programs_modules: list[str], libraries: list[str]) -> None:
+        modules = [*libraries, *filter(_MODULES.fullmatch, list(sys.modules))]
+        os.environ[_VARIABLE] = json.dumps([list(map(str, sys.path)), modules])
+        try:
+            self._own.set_forkserver_preload([*programs_modules, _PRELOAD])
+            self._own.ensure_running()
+        finally:
+            del os.environ[_VARIABLE]
+
+
+class _Request(threading.local):
+    """The server that this thread is about to ask for a worker."""
+
+    server: Any = None
+
+
+_servers, _request = _Servers(), _Request()
+os.register_at_fork(after_in_child=_servers.reset)
+
+
+@contextlib.contextmanager
+def starting_a_worker() -> Iterator[None]:
+    _request.server = _servers.for_workers()
+    try:
+        yield
+    except (ConnectionResetError, ConnectionRefusedError, EOFError) as error:
+        if _request.server is not None:  # it has not been asked, so this is the pickling's error
+            raise
+        raise RuntimeError(start_errors.SERVER_ENDED) from error
+    finally:
+        _request.server = None
+
+
+@patch(
+    "launch",
+    "multiprocessing.forkserver:connect_to_new_process",
+    *within("multiprocessing.forkserver:_forkserver.", "_preload_modules _forkserver_pid"),
+    *within("multiprocessing.popen_", "forkserver:Popen#_fds spawn_posix:Popen#_fds"),
+)
+def patch_connect(original: Function) -> Function:
+    """Asks the loaders' own fork server for a worker, and the program's for any other child."""
+
+    def connect_to_new_process(fds: list[int]) -> Any:
+        server, _request.server = _request.server, None
+        return original(fds) if server is None else server.connect_to_new_process(fds)
+
+    return connect_to_new_process
+
+
+def prepare(modules: list[str], had_torch: bool) -> None:
+    """In the server. What the program's own preloading has imported keeps its random state."""
+    if not had_torch:
+        generator = torch.default_generator  # not torch.seed, which would seed CUDA's as well
+        generators.Unseeded(lambda: generator.get_state().numpy().tobytes(), generator.seed)
+    generators.import_numpy_random()
+    for name in ("pkgutil", "runpy", *modules):
+        importlib.import_module(name)
+    gc.freeze()
+
+
+def _is_running(server: Any) -> bool:
+    if (pid := server._forkserver_pid) is None:
+        return False
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:  # the process that this one was forked from has started it
+        return False
+
+
+def _may_have_torch(server: Any) -> bool:
+    try:
+        return b"libtorch_python" in Path(f"/proc/{server._forkserver_pid}/maps").read_bytes()
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        return True

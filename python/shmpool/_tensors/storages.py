@@ -1,0 +1,198 @@
+"""Torch's storages: making shared ones in a pool, and moving private ones into it.
+
+A storage that no pool can take falls back to torch's own way, with a file for each storage.
+"""
+
+import shutil
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch.multiprocessing import reductions
+
+from .. import _core
+from .._base import errors, patching, pools, shortages
+from .._base.patching import Function, patch, within
+from .._base.runtime import runtime
+from . import MOVES_IN_PLACE
+
+Storage = torch.UntypedStorage
+
+_LIFT_LIMITS = "raise ulimit -f and ulimit -v"
+_STORAGE = "torch:UntypedStorage."
+_CPU = torch.device("cpu")
+
+
+def view_of(
+    storage: Storage, dtype: torch.dtype, start: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, start, shape, strides)
+
+
+def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """A flat tensor of `size` bytes. In a worker it is a loan, if the pool has room.
+
+    It never waits for the pool, or workers could deadlock on half-built batches.
+    """
+    if (worker := runtime.worker) is not None and size > 0:
+        tensor = _core.lend_tensor(worker.pool, size, worker.spare(size), dtype)
+        if tensor is not None:
+            return tensor
+        with shortages.trying_to(shortages.FOR_A_BATCH, size):
+            runtime.headroom().require(size, 0)  # with no margin, as private memory is on stock
+    return torch.empty(size // dtype.itemsize, dtype=dtype, device=_CPU)
+
+
+def empty(*size: Any, **options: Any) -> torch.Tensor:
+    """``torch.empty``, but in a loader's worker a CPU tensor is in the pool.
+
+    It then reaches the trainer uncopied, so the worker must not write to it after returning it.
+    """
+    if runtime.worker is None or options.get("out") is not None or options.get("pin_memory"):
+        return torch.empty(*size, **options)
+    probe = torch.empty(0, device=options.get("device"), layout=options.get("layout"))
+    if not probe.is_cpu or probe.layout is not torch.strided:
+        return torch.empty(*size, **options)
+    options["device"] = "meta"
+    like = torch.empty(*size, **options)
+    storage = for_a_batch(like.nbytes).untyped_storage()
+    tensor = view_of(storage, like.dtype, 0, like.shape, like.stride())
+    return tensor.requires_grad_(like.requires_grad)
+
+
+@patch(
+    "tensors",
+    "torch.utils.data._utils.collate:collate_tensor_fn",
+    "torch.utils.data._utils.collate:default_collate_fn_map",
+    only="_typed_storage _new_shared",
+)
+def patch_collate_tensor_fn(original: Function) -> Function:
+    """Gets default collate its loan in fewer steps than through `_new_shared`."""
+
+    def collate_tensor_fn(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        """Stock's way to its output tensor takes longer than stacking a small batch does."""
+        first = batch[0]
+        is_plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if runtime.worker is None or not is_plain or first.is_nested or first.is_quantized:
+            return original(batch, collate_fn_map=collate_fn_map)
+        out = for_a_batch(len(batch) * first.nbytes, first.dtype)
+        return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))
+
+    return collate_tensor_fn
+
+
+def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
+    """How torch itself shares this storage. A mapped ordinary file has neither."""
+    if not _is_mapped(storage):
+        return None
+    try:
+        return "descriptor" if storage._get_shared_fd() >= 0 else None  # type: ignore[attr-defined]
+    except RuntimeError:
+        return "name"
+
+
+def reduce_as_torch_does(storage: Storage) -> Any:
+    # Torch would copy it to a descriptor, and cut it off from those who have it by name.
+    if runtime.choice.on and storage.device == _CPU and torchs_kind(storage) == "name":
+        name = storage._share_filename_cpu_()
+        storage._shared_incref()
+        reductions.shared_cache[name[1]] = reductions.StorageWeakRef(storage)
+        return reductions.rebuild_storage_filename, (type(storage), *name)
+    return patching.originals["torch.multiprocessing.reductions:reduce_storage"](storage)
+
+
+@patch(
+    "tensors",
+    _STORAGE + "_new_shared",
+    *within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
+)
+def patch_new_shared(original: Function) -> Function:
+    """Makes a new shared storage in a pool."""
+
+    def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+        if size and torch.device(device).type == "cpu":
+            if runtime.worker is not None:
+                return for_a_batch(size).untyped_storage()
+            if runtime.choice.moves_tensors:
+                pool = pools.open_sharing_pool()
+                storage = pool and _core.new_storage(pool, size)
+                if storage is not None:
+                    return storage
+                _require_room_for_a_file(size, _LIFT_LIMITS)
+        return original(cls, size, device=device)
+
+    return _new_shared
+
+
+@patch("tensors", _STORAGE + "share_memory_", "torch:_C.StorageBase.is_shared")
+def patch_share_memory(original: Function) -> Function:
+    """Moves a private storage into the sharing pool, and leaves a pool's storage where it is."""
+
+    def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
+        if _core.keep_shared(self):
+            return self
+        if MOVES_IN_PLACE and runtime.choice.moves_tensors and not _can_stay(self):
+            pool = pools.open_sharing_pool()
+            if pool is not None and _core.move_into(pool, self):
+                return self
+        return original(self, *args, **kwargs)
+
+    return share_memory_
+
+
+@patch("tensors", _STORAGE + "is_shared")
+def patch_is_shared(original: Function) -> Function:
+    """Is true of a pool's storage."""
+    return lambda self: original(self) or _core.block_of(self) is not None
+
+
+@patch(
+    "tensors",
+    _STORAGE + "_share_fd_cpu_",
+    _STORAGE + "_get_shared_fd",
+    "torch.multiprocessing.reductions:StorageWeakRef.expired",
+)
+def patch_share_fd(original: Function) -> Function:
+    """Checks that `/dev/shm` has room, when torch's own way is used."""
+    way_out = _LIFT_LIMITS if MOVES_IN_PLACE else "upgrade to torch 2.12 or later"
+    return _with_room_checked(original, "descriptor", way_out)
+
+
+@patch("tensors", _STORAGE + "_share_filename_cpu_")
+def patch_share_filename(original: Function) -> Function:
+    """Does the same for the `file_system` strategy."""
+    return _with_room_checked(original, "name", "stop selecting the file_system strategy")
+
+
+def _with_room_checked(original: Function, kind: str, way_out: str) -> Function:
+    def share(self: Storage, *args: Any, **kwargs: Any) -> Any:
+        # Torch leaves a mapped file where it is when asked for a descriptor.
+        stays = _can_stay(self) and torchs_kind(self) in (kind, None)
+        if runtime.choice.on and not stays:
+            _require_room_for_a_file(self.nbytes(), way_out)
+        if (block := _core.block_of(self)) is not None:  # a numpy view may still see it
+            pools.keep_until(reductions.StorageWeakRef(self).expired, block)
+        return original(self, *args, **kwargs)
+
+    return share
+
+
+def _is_mapped(storage: Storage) -> bool:
+    return bool(torch._C.StorageBase.is_shared(storage))  # type: ignore[attr-defined]
+
+
+def _can_stay(storage: Storage) -> bool:
+    return storage.device != _CPU or storage.nbytes() == 0 or _is_mapped(storage)
+
+
+def _require_room_for_a_file(size: int, way_out: str) -> None:
+    """Stock torch may not reserve its file, and then dies of SIGBUS while it copies."""
+    with shortages.trying_to("get {} of shared memory", size):
+        runtime.headroom().require(size, size)
+    total, _, free = shutil.disk_usage("/dev/shm")
+    if total and size > free:
+        raise errors.OutOfSharedMemoryError(
+            f"shmpool could not move {errors.amount(size)} ({size} bytes) to shared memory:"
+            f" /dev/shm has {errors.amount(free)} free of {errors.amount(total)}. To make room,"
+            f" enlarge it (docker run --shm-size), or {way_out}, so that the pool is used."
+        )

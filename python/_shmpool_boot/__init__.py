@@ -17,8 +17,14 @@ def _is_opted_in() -> bool:
 
 def on_torch_import() -> None:
     """An exception here would break ``import torch``."""
-    if "shmpool" in sys.modules or _is_opted_in():
+    side = os.environ.get("_SHMPOOL_COMPARE_SIDE")  # `shmpool compare` overrules the variable
+    if "shmpool" in sys.modules or (side == "shmpool" if side else _is_opted_in()):
         try:
             importlib.import_module("shmpool._activate").meet_torch()
         except Exception as error:
             logging.getLogger("shmpool").warning("shmpool is off: it failed to load: %r", error)
+    if side:  # after shmpool's patches, so that their time is measured too
+        try:
+            importlib.import_module("_shmpool_boot.compare.probe").install()
+        except Exception as error:
+            logging.getLogger("shmpool").warning("shmpool compare cannot watch loaders: %r", error)

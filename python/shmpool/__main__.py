@@ -8,12 +8,15 @@ import sys
 
 from ._base import config
 from ._cli import status
+from ._cli.compare import command as compare
 
 
 def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`, as other tools do
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments = _parser().parse_args()
+    if arguments.command == "compare":
+        return compare.main(arguments)
     if arguments.command == "doctor":
         doctor = importlib.import_module("shmpool._cli.doctor")  # it imports torch
         report = doctor.examine()
@@ -41,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     purposes = {
         "doctor": "check that the pool works here; exits with 1 if it cannot",
         "status": "show a running job's memory and workers, or list this user's jobs",
+        "compare": "run a command on stock and on shmpool; exits with 1 if its batches differ",
     }
     for name, purpose in purposes.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
@@ -49,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.choices["status"].add_argument(
         "pid", nargs="?", type=int, metavar="PID", help="any process of the job"
     )
+    compare.add_arguments(commands.choices["compare"])
     return parser
 
 

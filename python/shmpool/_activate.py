@@ -106,6 +106,8 @@ def meet_torch() -> None:
 
 
 def enable(settings: config.Settings) -> None:
+    if config.compared_side() == "stock":
+        return
     meet_torch()
     if not runtime.torch_fits:
         raise RuntimeError(misfit("tensors"))

@@ -87,7 +87,13 @@ def variable(name: str) -> str:
 
 def is_opted_in() -> bool:
     """A malformed value counts, so that the first loader can report it."""
-    return variable("SHMPOOL").lower() not in OFF
+    side = compared_side()
+    return side == "shmpool" if side else variable("SHMPOOL").lower() not in OFF
+
+
+def compared_side() -> str:
+    """Under ``shmpool compare`` it is "stock" or "shmpool", which overrules the program."""
+    return variable("_SHMPOOL_COMPARE_SIDE")
 
 
 def switch(name: str, default: bool = False) -> bool:

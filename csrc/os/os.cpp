@@ -359,8 +359,10 @@ bool start_thread(void* (*run)(void*)) {
   pthread_t thread{};
   const bool started = pthread_create(&thread, nullptr, run, nullptr) == 0;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (started) pthread_detach(thread);
-  return started;
+  if (!started) return false;
+  pthread_setname_np(thread, kThreadName);
+  pthread_detach(thread);
+  return true;
 }
 
 }  // namespace shmpool::os

@@ -13,11 +13,13 @@ from ._pool import Stats, stats, trim
 
 if TYPE_CHECKING:
     from ._diagnostics.epochs.account import EpochReport, epoch_report
+    from ._shared_list.mapping import SharedDict
     from ._shared_list.sequence import SharedList
     from ._tensors.storages import empty
 
 # These need torch, which a child that only passes arrays should not have to import.
 _WITH_TORCH = {
+    "SharedDict": "_shared_list.mapping",
     "SharedList": "_shared_list.sequence",
     "empty": "_tensors.storages",
     "EpochReport": "_diagnostics.epochs.account",
@@ -28,6 +30,7 @@ __version__ = config.VERSION
 __all__ = [
     "EpochReport",
     "OutOfSharedMemoryError",
+    "SharedDict",
     "SharedList",
     "Stats",
     "disable",

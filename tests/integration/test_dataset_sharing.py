@@ -209,7 +209,11 @@ def test_write_to_an_array_is_private_and_all_that_stock_shares_is_shared(method
     context = multiprocessing.get_context(method)
     reader, writer = context.Pipe(duplex=False)
     parts = {"lock": context.Lock(), "value": context.Value("i"), "queue": context.Queue()}
-    parts |= {"barrier": context.Barrier(2), "pipe": writer, "records": shmpool.SharedList("ab")}
+    parts |= {
+        "barrier": context.Barrier(2),
+        "pipe": writer,
+        "records": shmpool.SharedList(["a", "b"]),
+    }
     dataset = Counted(write_everywhere, array=np.zeros(MIB), tensor=torch.zeros(MIB), **parts)
     assert list(workers(dataset, 2, method)) == [([1, 0], [1, 2], "a"), ([0, 2], [1, 2], "b")]
     assert not dataset.array.any() and dataset.tensor[:2].tolist() == [1, 2]

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import gc
-import math
 import os
 import signal
 import socket
@@ -22,7 +21,6 @@ from test_worker_deaths import patient
 
 import shmpool
 from shmpool import _core
-from shmpool._diagnostics.memory import footprint
 from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 
@@ -147,13 +145,9 @@ def test_footprint_tells_copied_pages_from_shared_ones():
         table = bytearray(b"x") * (256 * MIB)
 
         def child():
-            gauge = footprint.Footprint("self", Path("/proc/self/maps").read_bytes())
-            gauge.advance(math.inf)
-            assert gauge.private < 32 * MIB
+            assert _core.private_bytes(os.getpid()) < 32 * MIB
             table[: 128 * MIB : 4096] = bytes(128 * MIB // 4096)
-            gauge.advance(math.inf)
-            assert 112 * MIB < gauge.grown < 144 * MIB
-            assert 112 * MIB < footprint.private(os.getpid()) < 176 * MIB
+            assert 112 * MIB < _core.private_bytes(os.getpid()) < 176 * MIB
 
         assert succeeded(fork(child))
 

@@ -27,7 +27,12 @@ def figures():
 
 
 def test_public_names_are_the_released_ones_and_shared_list():
-    assert set(shmpool.__all__) == RELEASED | {"SharedList", "EpochReport", "epoch_report"}
+    assert set(shmpool.__all__) == RELEASED | {
+        "SharedList",
+        "SharedDict",
+        "EpochReport",
+        "epoch_report",
+    }
     assert all(getattr(shmpool, name).__doc__ for name in shmpool.__all__)
 
 

@@ -79,7 +79,7 @@ def test_reads_like_the_list_that_it_was_built_from(count):
 
 
 def test_arrays_of_indices_give_lists_and_other_indices_are_refused():
-    shared = SharedList("abcd")
+    shared = SharedList(list("abcd"))
     assert shared[np.array([3, -4])] == shared[[3, 0]] == shared[torch.tensor([3, 0])] == ["d", "a"]
     for index in ("a", 1.0, None, (0, 1), np.array([1.0]), np.array([True, False, True, True])):
         with pytest.raises(TypeError, match="SharedList"):
@@ -87,11 +87,20 @@ def test_arrays_of_indices_give_lists_and_other_indices_are_refused():
 
 
 def test_index_tensor_of_one_element_gives_a_list_as_longer_ones_do():
-    shared = SharedList("abc")
+    shared = SharedList(list("abc"))
     assert shared[torch.tensor([1])] == ["b"] == shared[np.array([1])]
     assert shared[torch.tensor([[1]])] == [["b"]] and shared[torch.tensor(1)] == "b"
     with pytest.raises(TypeError, match="no mask"):
         shared[torch.tensor([True])]
+
+
+@pytest.mark.parametrize("make", [SharedList, lambda x: SharedList.once_per_node(lambda: x)])
+def test_source_that_would_lose_its_contents_is_refused(make):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1]})
+    for source, remedy in [({1: 2}, "SharedDict"), ("text", "splitlines"), (frame, "to_dict")]:
+        with pytest.raises(TypeError, match=remedy):
+            make(source)
+    assert make({1: 2}.keys()) == [1] and make(frame["a"]) == [1]
 
 
 def test_repr_is_short():
@@ -228,7 +237,7 @@ def test_handle_is_small_and_names_the_same_memory():
 
 
 def test_handle_whose_descriptor_was_replaced_is_refused():
-    shared, other = SharedList("ab"), SharedList("cd")
+    shared, other = SharedList(list("ab")), SharedList(list("cd"))
     os.dup2(other._file.fd, shared._file.fd)
     with pytest.raises(OSError, match="has closed the descriptor"):
         pickle.loads(ForkingPickler.dumps(shared))
@@ -237,7 +246,7 @@ def test_handle_whose_descriptor_was_replaced_is_refused():
 def test_closed_standard_streams_are_not_taken():
     def without_streams():
         os.closerange(0, 3)
-        shared = SharedList("ab")
+        shared = SharedList(list("ab"))
         taken = [fd for fd in range(3) if os.path.exists(f"/proc/self/fd/{fd}")]
         received = pickle.loads(ForkingPickler.dumps(shared))
         return taken, received._file.fd > 2, list(received)

@@ -94,6 +94,40 @@ def test_any_pid_of_a_job_shows_its_pools_and_what_each_worker_is_doing(job):
     assert 0 < processes[idle]["private_bytes"] < processes[trainer]["private_bytes"]
 
 
+def fork_helpers(pipe):
+    def help_out(size):
+        kept = b"x" * size, torch.empty(0).set_(torch.UntypedStorage._new_shared(4096))
+        pipe.send(os.getpid())
+        time.sleep(600)
+        return kept
+
+    os.setsid()
+    runtime.batch_pool = runtime.sharing_pool = None
+    shmpool.enable(size="4MiB")
+    kept = b"x" * (128 * MIB), torch.empty(0).set_(torch.UntypedStorage._new_shared(4096))
+    for size in (0, 64 * MIB):
+        FORK.Process(target=help_out, args=(size,)).start()
+    time.sleep(600)
+    return kept
+
+
+def test_what_forked_children_share_with_their_parent_is_counted_once():
+    here, there = FORK.Pipe()
+    parent = FORK.Process(target=fork_helpers, args=(there,))
+    parent.start()
+    try:
+        children = [here.poll(60) and here.recv() for _ in range(2)]
+        shown = {pid: each["private_bytes"] for pid, each in processes_of(parent.pid)[1].items()}
+        for pid in children:
+            assert shown[pid] == pytest.approx(
+                psutil.Process(pid).memory_full_info().uss, abs=4 * MIB
+            )
+        assert 128 * MIB < shown[parent.pid] < 160 * MIB
+    finally:
+        os.killpg(parent.pid, signal.SIGKILL)
+        parent.join()
+
+
 @pytest.mark.usefixtures("pool")
 def test_worker_that_is_reading_its_dataset_is_shown_as_starting(tmp_path):
     dataset, began = Numbered(4), time.monotonic()

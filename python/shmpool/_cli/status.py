@@ -9,7 +9,6 @@ import psutil
 from .. import _core
 from .._base.errors import amount
 from .._diagnostics import activity
-from .._diagnostics.memory import footprint
 from . import jobs
 from .jobs import Sighting
 
@@ -143,7 +142,7 @@ def _process(pid: int) -> dict[str, Any]:
         "role": "other",
         "worker_id": None,
         "held_bytes": 0,
-        "private_bytes": footprint.anonymous(pid),
+        "private_bytes": _core.private_bytes(pid),
         "activity": None,
         "seconds": None,
         "batch": None,
@@ -162,7 +161,6 @@ def _add_membership(entry: dict[str, Any], member: _core.MemberSnapshot, for_bat
         entry.update(
             role="worker",
             worker_id=member.worker_id,
-            private_bytes=footprint.private(entry["pid"]),
             activity=activity.describe(member.activity),
             seconds=round(max(0, time.monotonic() - member.since / 1e9), 3),
             batch=member.batch if has_batch else None,

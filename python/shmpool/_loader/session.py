@@ -23,7 +23,7 @@ from .._diagnostics.failures.workers import WorkerGroup
 from .._startup import start_errors
 from .._startup.arguments import Readers
 from .._startup.snapshot import Series
-from . import protocol, registry
+from . import protocol, registry, sweeping
 from .backpressure import Backpressure
 from .receiver import TICK, BatchReceiver
 from .worker_config import DoneEvent, WorkerConfig
@@ -35,7 +35,9 @@ class LoaderSession:
     def __init__(self, iterator: Any, pool: _core.Pool, settings: Settings, with_state: bool):
         self._epochs = Epochs.of(iterator) or Epochs.attach(iterator, None)
         self._iterator = weakref.ref(iterator)
-        self.group = WorkerGroup(pool, settings.diagnose, self._epochs, _pids_of_all_workers)
+        self.group = WorkerGroup(
+            pool, settings.diagnose, self._epochs, _pids_of_all_workers, iterator._dataset
+        )
         self._channel: _core.Block | None = pool.open_channel()
         reader = protocol.Reader()
         self.config = WorkerConfig(
@@ -59,6 +61,7 @@ class LoaderSession:
         self._results = 0
         self.readers = Readers()
         self.snapshots: Series | None = None  # of the dataset, while workers are being started
+        self.sweep_offer: sweeping.Offer = None  # likewise
         self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
         if settings.log:
             self._epochs.log()

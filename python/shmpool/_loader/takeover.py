@@ -16,7 +16,7 @@ from .._base.runtime import runtime
 from .._multiprocessing import processes
 from .._startup import collector, fork_server, generators, snapshot
 from .._startup.arguments import Arguments
-from . import iterators, registry, shutdown, worker
+from . import iterators, registry, shutdown, sweeping, worker
 from .session import LoaderSession
 
 _ARGUMENTS = "collate_fn data_queue done_event index_queue init_fn worker_id"
@@ -43,6 +43,7 @@ def _around_start(process: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if method == "fork":
                 generators.import_numpy_random()
+                sweeping.offer_to_next_fork(_sweep_offer(session, arguments))
                 stack.enter_context(collector.forking_a_worker())
             elif patching.applied.get("launch"):
                 if method == "forkserver":
@@ -52,9 +53,11 @@ def _around_start(process: Any) -> Iterator[None]:
             process._args = session.config, loop, arguments
             yield
     except BaseException:  # its traceback keeps the process, which must not keep the dataset's copy
-        session.snapshots, process._args, arguments = None, (), {}
+        session.snapshots = session.sweep_offer = None
+        process._args, arguments = (), {}
         raise
     finally:
+        sweeping.offer_to_next_fork(None)
         del process._config["shmpool_worker"]
 
 
@@ -108,6 +111,14 @@ def _snapshots(session: LoaderSession, arguments: dict[str, Any]) -> snapshot.Se
     series = session.snapshots or snapshot.Series(workers)
     session.snapshots = series if arguments["worker_id"] + 1 < workers else None
     return series
+
+
+def _sweep_offer(session: LoaderSession, arguments: dict[str, Any]) -> sweeping.Offer:
+    """The session keeps it only until its last worker has started."""
+    workers = arguments.get("num_workers", 0)
+    offer = session.sweep_offer or sweeping.make_offer(workers)
+    session.sweep_offer = offer if arguments["worker_id"] + 1 < workers else None
+    return offer
 
 
 processes.around_start.append(_around_start)

@@ -20,6 +20,7 @@ from .._diagnostics.epochs.meter import WorkerMeter
 from .._diagnostics.failures import deaths, samples
 from . import protocol
 from .sender import BatchSender
+from .sweeping import Sweeps
 from .worker_config import WorkerConfig
 
 
@@ -122,8 +123,8 @@ class _Worker:
             raise
         self._has_started = True
         for remark in _core.start_worker_memory(headroom, config.settings.worker_cache):
-            if config.settings.log:
-                self.sender.remark(remark)
+            self._log(remark)
+        self._sweeps = Sweeps(self.sender.meter, self._log)
         if self._init_fn is not None:
             self._init_fn(worker_id)
         dataset = getattr(get_worker_info(), "dataset", None)
@@ -144,6 +145,7 @@ class _Worker:
         task = self._indices.get()
         if type(task) is tuple:
             _core.end_batch()
+            self._sweeps.between_batches()
             meter.begin_batch(task[0])
             return self._follow(task) if self._names_samples else task
         if task is None:  # the loader ends
@@ -172,6 +174,10 @@ class _Worker:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._indices, name)
+
+    def _log(self, remark: str) -> None:
+        if self.config.settings.log:
+            self.sender.remark(remark)
 
     def _join(self, worker_id: int) -> None:
         config = self.config

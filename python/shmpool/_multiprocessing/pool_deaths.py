@@ -103,7 +103,7 @@ def _explain_break(processes: list[BaseProcess]) -> str:
             process.join(1)
             if (code := process.exitcode) is not None:
                 name, before = f"process {process.pid}", _watched.get(process)
-                words += f"\nshmpool: {deaths.cause_of(name, code, before, pids, of_loader=False)}"
+                words += f"\nshmpool: {deaths.cause_of(name, code, before, pids)}"
     return words
 
 
@@ -153,7 +153,7 @@ def _warn(process: BaseProcess, survivors: list[BaseProcess]) -> None:
         "shmpool: a process of a multiprocessing.Pool has died. The Pool replaces it, but a task"
         " that it was running is lost, and a wait for that result never ends. A"
         " ProcessPoolExecutor raises an error instead.\n%s",
-        deaths.cause_of(name, code, before, pids, of_loader=False),
+        deaths.cause_of(name, code, before, pids),
     )
     if code == -signal.SIGKILL and before is not None and (oom_kills() or 0) > before:
         for reference in _watched.keyrefs():  # this kill explains no other death

@@ -1,1 +1,1 @@
-"""`SharedList`: a read-only list whose pickled items every process reads from one file."""
+"""`SharedList` and `SharedDict`, whose pickled items every process reads from one file."""

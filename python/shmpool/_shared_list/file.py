@@ -1,4 +1,4 @@
-"""The sealed memfd behind a list.
+"""The sealed memfd behind a SharedList or a SharedDict.
 
 It holds the records end to end. Then come the offset of each record and of the end of the last,
 and then the number of records, all as 64-bit integers.
@@ -26,8 +26,17 @@ def create() -> ReadableFile:
     return sealed_files.create("shmpool-list")
 
 
-def fill(file: ReadableFile, records: Iterable[bytes]) -> None:
-    """Write the records and seal the file. If that fails, it is sealed empty."""
+def of(records: Iterable[bytes], kind: str) -> ReadableFile:
+    made = create()
+    fill(made, records, kind)
+    return made
+
+
+def fill(file: ReadableFile, records: Iterable[bytes], kind: str) -> None:
+    """Write the records and seal the file. If that fails, it is sealed empty.
+
+    `kind` is the name of the public class, for the error.
+    """
     offsets = array.array("Q", [0])
     writer = sealed_files.Writer(file)
     try:
@@ -39,7 +48,7 @@ def fill(file: ReadableFile, records: Iterable[bytes]) -> None:
             offsets.append(len(offsets) - 1)
             writer.write(offsets)
     except OutOfSharedMemoryError as shortage:
-        raise shortages.reworded(shortage, "grow a SharedList to {}", writer.size) from None
+        raise shortages.reworded(shortage, f"grow a {kind} to {{}}", writer.size) from None
 
 
 def read(file: ReadableFile, populate: bool) -> Contents:

@@ -3,23 +3,22 @@
 import ctypes
 import io
 import pickle
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 
-def to_records(items: Iterable[object]) -> Iterator[bytes]:
-    for position, item in enumerate(items):
-        record = io.BytesIO()
-        try:
-            _Pickler(record, pickle.HIGHEST_PROTOCOL).dump(item)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise pickle.PicklingError(
-                f"shmpool could not store item {position} in a SharedList, whose items must be"
-                f" picklable: {error}"
-            ) from error
-        yield record.getvalue()
+def to_record(item: object, which: int | str, kind: str) -> bytes:
+    """`which` item it is, and the `kind` of container that it is for, are for the error."""
+    record = io.BytesIO()
+    try:
+        _Pickler(record, pickle.HIGHEST_PROTOCOL).dump(item)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise pickle.PicklingError(
+            f"shmpool could not store item {which} in a {kind}, whose items must be"
+            f" picklable: {error}"
+        ) from error
+    return record.getvalue()
 
 
 class _Pickler(pickle.Pickler):

@@ -10,7 +10,7 @@ import os
 import socket
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,6 @@ from . import file
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
-_FAILED = "shmpool could not finish SharedList.once_per_node"
 
 
 class _Offer(NamedTuple):
@@ -38,7 +37,8 @@ class _Offer(NamedTuple):
 class _Group:
     """All ranks, over gloo whatever the job's backend. It needs no GPU and notices a death."""
 
-    def __init__(self) -> None:
+    def __init__(self, failed: str) -> None:
+        self._failed = failed
         self._group = dist.new_group(backend="gloo")
 
     def exchange(self, value: T) -> list[T]:
@@ -60,7 +60,9 @@ class _Group:
         except RuntimeError as error:
             cause = str(error)
         # Raised out here, because gloo's traceback would keep the group's connections open.
-        raise RuntimeError(f"{_FAILED}: another rank died or stopped answering. Gloo said: {cause}")
+        raise RuntimeError(
+            f"{self._failed}: another rank died or stopped answering. Gloo said: {cause}"
+        )
 
     def close(self) -> None:
         """Close the connections, which also wakes the ranks that are waiting for this one."""
@@ -76,20 +78,34 @@ class _Group:
         return values[0]
 
 
-def are_several() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def build_once(
+    build: Callable[[], T], to_records: Callable[[T], Iterable[bytes]], kind: str
+) -> ReadableFile:
+    """The work of ``once_per_node`` for the class named `kind`."""
+    if not callable(build):
+        raise TypeError(
+            f"shmpool: {kind}.once_per_node takes a function that returns the items, not a"
+            f" {type(build).__name__}. Pass the function without calling it."
+        )
+
+    def records() -> Iterator[bytes]:
+        yield from to_records(build())
+
+    are_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _fill_once(records(), kind) if are_several else file.of(records(), kind)
 
 
-def fill_once(records: Iterable[bytes]) -> ReadableFile:
+def _fill_once(records: Iterable[bytes], kind: str) -> ReadableFile:
     """Return this machine's sealed file. Only its builder iterates over `records`."""
-    with contextlib.closing(_Group()) as group:
+    failed = f"shmpool could not finish {kind}.once_per_node"
+    with contextlib.closing(_Group(failed)) as group:
         own = file.create()
         offer = _Offer(dist.get_rank(), _machine(), own.path, Identity.of(own.fd))
         builder = next(other for other in group.exchange(offer) if other.machine == offer.machine)
         result: ReadableFile | None = own
         try:
             if builder == offer:
-                file.fill(own, records)
+                file.fill(own, records, kind)
             else:
                 result = _wait_for(builder)
         except Exception:
@@ -99,13 +115,13 @@ def fill_once(records: Iterable[bytes]) -> ReadableFile:
         if result is None:
             # No exchange: children of the dead builder may be keeping its connections open.
             raise RuntimeError(
-                f"{_FAILED}: rank {builder.rank} died while it was running build(). If it was"
+                f"{failed}: rank {builder.rank} died while it was running build(). If it was"
                 " killed for lack of memory, make build() a generator, so that the items never"
                 " exist all at once."
             )
         for rank, failure in enumerate(group.exchange("")):
             if failure:
-                raise RuntimeError(f"{_FAILED}, because rank {rank} raised:\n{failure}")
+                raise RuntimeError(f"{failed}, because rank {rank} raised:\n{failure}")
         return result
 
 

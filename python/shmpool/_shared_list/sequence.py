@@ -1,7 +1,7 @@
 """The public class, and its two ways of being pickled: by handle and by value."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from typing import Any, SupportsIndex, TypeVar, overload
@@ -17,6 +17,8 @@ from . import file, items, ranks
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+_NAME = "SharedList"
+
 
 class SharedList(Sequence[T_co]):
     """A read-only list of picklable items, of which all processes share one copy.
@@ -27,6 +29,7 @@ class SharedList(Sequence[T_co]):
     Raises:
         OutOfSharedMemoryError: The items do not fit in memory.
         pickle.PicklingError: An item cannot be pickled.
+        TypeError: It is given a mapping, a string or a data frame.
     """
 
     __module__ = "shmpool"
@@ -42,7 +45,7 @@ class SharedList(Sequence[T_co]):
     )
 
     def __init__(self, iterable: Iterable[T_co] = ()) -> None:
-        self._fill(items.to_records(iterable))
+        self._open(file.of(_records_of(iterable), _NAME), populate=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -58,18 +61,7 @@ class SharedList(Sequence[T_co]):
         Raises:
             RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
         """
-        if not callable(build):
-            raise TypeError(
-                "shmpool: SharedList.once_per_node takes a function that returns the items, not a"
-                f" {type(build).__name__}. Pass the function without calling it."
-            )
-
-        def records() -> Iterator[bytes]:
-            yield from items.to_records(build())
-
-        if not ranks.are_several():
-            return _from_records(cls, records())
-        return _from_file(cls, ranks.fill_once(records()), populate=True)
+        return _from_file(cls, ranks.build_once(build, _records_of, _NAME), populate=True)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -107,11 +99,6 @@ class SharedList(Sequence[T_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_records, (type(self), list(map(bytes, self._records()))), vars(self)
 
-    def _fill(self, records: Iterable[bytes]) -> None:
-        descriptor = file.create()
-        file.fill(descriptor, records)
-        self._open(descriptor, populate=True)
-
     def _open(self, descriptor: ReadableFile, populate: bool) -> None:
         contents = file.read(descriptor, populate)
         self._file = descriptor
@@ -148,11 +135,26 @@ class SharedList(Sequence[T_co]):
         )
 
 
+def _records_of(source: Iterable[object]) -> Iterator[bytes]:
+    if (loss := _loss_in_iterating(source)) is not None:
+        raise TypeError(f"shmpool: a SharedList of a {type(source).__name__} would hold {loss}.")
+    return (items.to_record(item, position, _NAME) for position, item in enumerate(source))
+
+
+def _loss_in_iterating(source: object) -> str | None:
+    if isinstance(source, Mapping):
+        return "only its keys. Use shmpool.SharedDict, or pass its keys(), values() or items()"
+    if isinstance(source, str):
+        return "its single characters. Pass a list of strings, such as text.splitlines()"
+    # By name, which covers pandas, Polars and their like without importing any of them.
+    if any(kind.__name__ == "DataFrame" for kind in type(source).__mro__):
+        return 'its columns, not its rows. Pass the rows, such as frame.to_dict("records")'
+    return None
+
+
 def _from_records(cls: type[SharedList[Any]], records: Iterable[bytes]) -> SharedList[Any]:
     """Saved lists refer to this function by name."""
-    made = cls.__new__(cls)
-    made._fill(records)
-    return made
+    return _from_file(cls, file.of(records, _NAME), populate=True)
 
 
 def _from_file(

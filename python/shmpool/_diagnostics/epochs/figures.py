@@ -32,12 +32,13 @@ class EpochReport:
     private_bytes: int = 0
     workers: int = 0
     advice: str | None = None
+    given_back_bytes: int = 0
 
 
 EpochReport.__module__ = "shmpool"
 
 _FIELDS = [field.name for field in dataclasses.fields(EpochReport)]
-_SUMMED = _FIELDS[: _FIELDS.index("private_bytes")]
+_SUMMED = [*_FIELDS[: _FIELDS.index("private_bytes")], "given_back_bytes"]
 
 
 @dataclasses.dataclass
@@ -72,6 +73,7 @@ class Figures:
             uncopied_bytes=sum(cost.uncopied_bytes for cost in each),
             copied_bytes=sum(cost.copied_bytes for cost in each),
             pickled_bytes=sum(cost.pickled_bytes for cost in each),
+            given_back_bytes=sum(cost.given_back_bytes for cost in each),
             private_bytes=sum(one.private_bytes for one in vitals),
         )
         self.throttled = max((one.throttled for one in vitals), default=0)

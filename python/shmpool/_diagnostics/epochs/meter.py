@@ -41,7 +41,7 @@ class WorkerMeter:
             self._reader.begin_epoch(self._since)
 
     def cost(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
-        """Counts the batch that is being sent, and returns the fields of a Cost."""
+        """Counts the batch that is being sent, and returns the fields of a WorkerTotals."""
         reader, spent = self._reader, self._spent
         if self._activity == _SENDING:  # the other messages say that an epoch starts
             self.switch(_SENDING)
@@ -62,9 +62,11 @@ class WorkerMeter:
             self._copied,
             self._pickled,
             reader.grown,
+            self.given_back,
             reader.packed,
         )
 
     def _reset(self) -> None:
         self._spent = [0] * len(Activity)
         self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
+        self.given_back = 0

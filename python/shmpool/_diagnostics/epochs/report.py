@@ -19,7 +19,9 @@ def text(report: EpochReport, name: str, epochs: int) -> str:
         f"{report.workers} worker(s): dataset {report.dataset_seconds:.1f} s, collate"
         f" {report.collate_seconds:.1f} s, sending {report.sending_seconds:.1f} s; CPU"
         f" {report.user_cpu_seconds:.1f} s user, {report.system_cpu_seconds:.1f} s system; private"
-        f" memory {amount(report.private_bytes)}",
+        f" memory {amount(report.private_bytes)}"
+        + f", after giving back {amount(report.given_back_bytes)}"
+        * bool(report.given_back_bytes),
         f"starting took {report.start_seconds:.2f} s; waits: {report.core_wait_seconds:.1f} s for"
         f" cores, {report.held_back_seconds:.1f} s for room in the pool",
         f"sent {amount(report.uncopied_bytes)} uncopied, {amount(report.copied_bytes)} copied,"

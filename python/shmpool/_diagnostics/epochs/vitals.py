@@ -6,22 +6,24 @@ So nothing interrupts the dataset, an idle worker costs nothing, and the trainer
 import marshal
 import mmap
 import os
+import re
 import resource
 import threading
 import time
 from typing import NamedTuple
 
+from ... import _core
 from ..._base.config import Settings
 from ..._base.interrupts import ignoring
 from .. import proc
-from ..memory.footprint import Footprint
 from . import cores
 
 _MILLISECOND = 10**6
 _BUDGET = 1 / 400  # of a worker's time, for each of the three kinds of reading
 _FIRST_FOOTPRINT = 32 << 20  # until a worker has touched this much, its page faults say enough
-_LONGEST_STEP = 0.0002  # seconds
+_LONGEST_STEP = _MILLISECOND // 5
 _LONGEST_PAUSE = 1000 * _MILLISECOND  # under gVisor a step is slow, and a leak must still show
+_ANONYMOUS = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw.p \S+ \S+ 0\b", re.MULTILINE)
 
 
 class Vitals(NamedTuple):
@@ -58,8 +60,8 @@ class VitalsReader:
         self._last_grown = 0
         self.due = self._cores_due = self._memory_due = self._began = 0
         self._first_peak = self._touched = 0
-        self._footprint: Footprint | None = None
-        self._maps: bytes | None = None
+        self._memory = _core.PrivateMemory()
+        self._first_memory: tuple[int, int | None] | None = None
         self._quota: cores.Quota | None = None
         self._throttled_before = 0
         self._cpu_before = 0.0, 0.0
@@ -104,11 +106,11 @@ class VitalsReader:
         self.packed = marshal.dumps(tuple(self._vitals))
 
     def _has_footprint(self) -> bool:
-        return self._footprint is not None and self._footprint.private is not None
+        return self._first_memory is not None
 
     def _private(self, faults: int, peak_kib: int) -> int:
-        if self._footprint is not None and self._footprint.private is not None:
-            return self._footprint.private
+        if (private := self._memory.bytes) is not None:
+            return private
         return min(max(faults * mmap.PAGESIZE, (peak_kib - self._first_peak) << 10), peak_kib << 10)
 
     def _read_cores(self, now: int) -> None:
@@ -139,17 +141,28 @@ class VitalsReader:
     def _read_memory(self, now: int) -> None:
         """Each call takes one short step, so that no batch is held up for long."""
         began, is_routine = time.thread_time_ns(), self._has_footprint()
-        if self._footprint is not None:
-            self._footprint.advance(_LONGEST_STEP)
+        self._memory.advance(_LONGEST_STEP)
+        if (private := self._memory.bytes) is not None:
+            addresses = _addresses_unless_pagemap()
+            self._first_memory = self._first_memory or (private, addresses)
+            grown = private - self._first_memory[0]
+            if addresses is not None:
+                grown = min(grown, addresses - (self._first_memory[1] or 0))
             # What one unusually large sample has left behind is gone by the next reading.
-            self.grown = min(self._last_grown, self._footprint.grown)
-            self._last_grown = self._footprint.grown
-        elif self._maps is None:
-            self._maps = proc.read("/proc/self/maps")
-        else:
-            self._footprint, self._maps = Footprint("self", self._maps), None
+            self.grown, self._last_grown = min(self._last_grown, grown), grown
         pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
         self._memory_due = now + min(int(pause), _LONGEST_PAUSE)
+
+
+def _addresses_unless_pagemap() -> int | None:
+    """The size of the writable mappings that have no file, where the kernel has no pagemap.
+
+    gVisor counts a mapped file's pages as private. But unlike a leak, reading one maps nothing new.
+    """
+    if os.path.exists("/proc/self/pagemap"):
+        return None
+    ranges = _ANONYMOUS.findall(proc.read("/proc/self/maps"))
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
 
 
 def _schedules() -> dict[int, list[int]]:

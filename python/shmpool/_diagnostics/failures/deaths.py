@@ -50,7 +50,7 @@ def explain(group: WorkerGroup, worker_id: int, code: int | None, owed: int | No
     elif code >= 0 and last_words:
         return f"{name} failed while starting, and exited with status {code}:\n{last_words}"
     else:
-        cause = cause_of(name, code, group.oom_kills_at_start, group.all_pids())
+        cause = cause_of(name, code, group.oom_kills_at_start, group.all_pids(), group.dataset)
     lines = [cause, _whereabouts(group, worker_id, owed)]
     if code is not None and -code in _MEANINGS:
         stack = f"Its Python stack:\n{last_words}" if last_words else "It left no Python stack."
@@ -59,7 +59,7 @@ def explain(group: WorkerGroup, worker_id: int, code: int | None, owed: int | No
 
 
 def cause_of(
-    name: str, code: int, kills_before: int | None, pids: list[int], of_loader: bool = True
+    name: str, code: int, kills_before: int | None, pids: list[int], dataset: object = None
 ) -> str:
     """`kills_before` is the count of OOM kills when it started, and `pids` are its fellows."""
     if code >= 0:
@@ -68,7 +68,7 @@ def cause_of(
             " exit, or it failed while starting; it may have said why on stderr, above."
         )
     if -code == signal.SIGKILL:
-        return _explain_kill(name, kills_before, pids, of_loader)
+        return _explain_kill(name, kills_before, pids, dataset)
     known = {each.value: f"{each.name}, " for each in signal.Signals}
     meaning = signal.strsignal(-code) if -code < signal.NSIG else "unknown"
     lines = [f"{name} died of signal {-code} ({known.get(-code, '')}{meaning})."]
@@ -91,7 +91,8 @@ def _whereabouts(group: WorkerGroup, worker_id: int, owed: int | None) -> str:
     return "" if owed is None else f"It owed {group.name_task(worker_id, owed)}."
 
 
-def _explain_kill(name: str, before: int | None, pids: list[int], of_loader: bool) -> str:
+def _explain_kill(name: str, before: int | None, pids: list[int], dataset: object) -> str:
+    of_loader = dataset is not None
     headroom = runtime.headroom()
     cgroup, kills = headroom.cgroup(), headroom.oom_kills()
     whose = "cgroup's" if cgroup else "machine's"
@@ -108,5 +109,5 @@ def _explain_kill(name: str, before: int | None, pids: list[int], of_loader: boo
     return (
         f"{name} ran out of memory: it got SIGKILL, and the {whose} oom_kill count rose by"
         f" {kills - before} while {'this loader' if of_loader else 'it'} ran; {limit} is"
-        f" {amount(room.limit)}.\n{usage.describe(room, pids, True, of_loader)}"
+        f" {amount(room.limit)}.\n{usage.describe(room, pids, True, dataset)}"
     )

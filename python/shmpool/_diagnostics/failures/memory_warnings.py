@@ -7,12 +7,13 @@ workers and the housekeeping thread take the measurements, so the loop reads a f
 import functools
 import itertools
 
+from ... import _core
 from ..._base.errors import amount
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from ..activity import WorkerTotals
 from ..epochs.vitals import Vitals
-from ..memory import usage
+from ..memory import containers, copies, usage
 from .workers import WorkerGroup
 
 _NOTABLE_GROWTH = 256 << 20
@@ -29,13 +30,17 @@ class MemoryWarnings:
         self.due = self._sample_due = self._began = 0.0
         self._costs: dict[int, WorkerTotals] = {}  # they outlast an epoch, as persistent workers do
         self._samples: list[int] = []
+        self._is_swept = False
 
     def check(self, now: float, is_warm: bool) -> None:
         """A loader is warm once every worker has had time to fill its buffers."""
         self.due = now + 0.1
         if "limit" not in runtime.warned and self._group.pool.is_nearly_full():
             with ignoring(OSError):
-                _warn_of_limit(self._group.all_pids())
+                _warn_of_limit(self._group)
+        if is_warm and not self._began and self._group.is_new_interpreter(0):
+            sizes = [_core.private_bytes(self._group.pid(each)) for each in self._group.workers]
+            copies.warn_if_large(self._group.dataset, sizes)
         if is_warm and now >= self._sample_due and "growth" not in runtime.warned:
             self._sample_due, self._began = now + _BETWEEN_SAMPLES, self._began or now
             if (growth := self._steady_growth()) >= _LEAST_GROWTH:
@@ -46,6 +51,9 @@ class MemoryWarnings:
         """Memory comes and goes with each batch, so it is the floor of the samples that counts."""
         self._costs.update(self._group.epochs.costs)
         samples = self._samples
+        if not self._is_swept and any(cost.given_back_bytes for cost in self._costs.values()):
+            self._is_swept = True
+            samples.clear()  # the growth until now is what the workers have begun to give back
         samples.append(sum([cost.grown_bytes for cost in self._costs.values()]))
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])
@@ -74,11 +82,12 @@ class MemoryWarnings:
                 f" {amount(last)} in {seconds:.0f} s, over {len(self._group.workers)} worker(s),"
                 f" where the limit is {amount(limit)}. There are two likely causes."
                 f" {usage.COPIED_DATASET} Or the dataset caches or leaks something for each sample."
-            ),
+                f" {containers.describe(self._group.dataset)}"
+            ).rstrip(),
         )
 
 
-def _warn_of_limit(pids: list[int]) -> None:
+def _warn_of_limit(group: WorkerGroup) -> None:
     room = runtime.headroom().cgroup()
     if room is None or room.available + room.doubtful > room.limit / 10:
         return  # the look that found it so is out of date
@@ -88,6 +97,6 @@ def _warn_of_limit(pids: list[int]) -> None:
         lambda: (
             f"{amount(room.limit - room.available)} of the cgroup's memory limit of"
             f" {amount(room.limit)} is in use, page cache aside. At the limit the kernel"
-            f" {fate}.\n{usage.describe(room, pids, after_kill=False)}"
+            f" {fate}.\n{usage.describe(room, group.all_pids(), False, group.dataset)}"
         ),
     )

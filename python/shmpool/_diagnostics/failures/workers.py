@@ -22,7 +22,12 @@ def oom_kills() -> int | None:
 
 class WorkerGroup:
     def __init__(
-        self, pool: _core.Pool, diagnose: bool, epochs: Epochs, all_pids: Callable[[], list[int]]
+        self,
+        pool: _core.Pool,
+        diagnose: bool,
+        epochs: Epochs,
+        all_pids: Callable[[], list[int]],
+        dataset: object,
     ) -> None:
         self.pool, self.epochs = pool, epochs
         self.number = int.from_bytes(os.urandom(7), "little") + 1  # its workers show it
@@ -31,6 +36,7 @@ class WorkerGroup:
         self.threads_at_fork: dict[int, list[str]] = {}  # the trainer's others, for each worker
         self.stacks = Stacks() if diagnose else None
         self.oom_kills_at_start = oom_kills()
+        self.dataset = dataset
         self.all_pids = all_pids  # of the workers of all this process's loaders
 
     def add(self, worker_id: int, process: BaseProcess) -> None:

@@ -6,24 +6,25 @@ from collections.abc import Iterable
 from ... import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
 from ..._base.runtime import runtime
-from . import footprint
+from . import containers
 
 COPIED_DATASET = (
-    "A large list or dict is copied into each worker as it is read; a shmpool.SharedList, a numpy"
-    " array or a tensor is not."
+    "A large list or dict is copied into each worker as it is read; a shmpool.SharedList or"
+    " SharedDict, a numpy array or a tensor is not."
 )
 _LARGE_DATA = "Look for data that it loads whole, and for lists that grow with every step."
 _OTHERS = "They share this limit; other ranks count among them."
 
 
 def describe(
-    room: _core.MemoryLimit, pids: Iterable[int], after_kill: bool, of_loader: bool = True
+    room: _core.MemoryLimit, pids: Iterable[int], after_kill: bool, dataset: object = None
 ) -> str:
-    """`pids` are the workers of this process's loaders, or else the processes of a Pool."""
+    """`pids` are the workers of this process's loaders, or with no dataset a Pool's processes."""
+    of_loader = dataset is not None
     pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
     pool = sum(each.stats().reserved_bytes for each in pools)
-    trainer = footprint.anonymous(os.getpid())
-    workers = [footprint.private(pid) for pid in pids if footprint.anonymous(pid)]
+    trainer = _core.private_bytes(os.getpid())
+    workers = [size for pid in pids if (size := _core.private_bytes(pid))]
     others = max(0, room.limit - room.available - pool - trainer - sum(workers))
     # Memory was full when the kill came, so what is free now was the dead worker's.
     freed = room.available if after_kill else 0
@@ -40,6 +41,8 @@ def describe(
         (others, "other processes", _OTHERS),
     ]
     _, largest, remedy = max(shares)
+    if of_loader and largest == "the workers":
+        remedy = f"{remedy} {containers.describe(dataset)}".rstrip()
     return (
         f"The pool has {amount(pool)}. Private memory: {parent} {amount(trainer)},"
         f" {len(workers)} {'surviving ' if after_kill else ''}worker(s) {amount(sum(workers))},"

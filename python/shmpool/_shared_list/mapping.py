@@ -1,0 +1,210 @@
+"""The public mapping, and its two ways of being pickled: by handle and by value.
+
+Its file has a record for each pair, with the encoded key and then the value's pickle, and one with
+the pickle of each new key. The last three records are the default's pickle, which may be empty, the
+offsets of the keys' pickles in order, and the hash table of csrc/bindings/keys.cpp.
+"""
+
+import array
+import bisect
+import collections
+import pickle
+import reprlib
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
+from pickle import loads
+from typing import Any, TypeVar
+
+from .._base.descriptors import ReadableFile
+from .._base.errors import amount
+from .._core import KeyTableBuilder, find_key
+from . import file, items, keys, ranks
+
+K = TypeVar("K")
+V = TypeVar("V")
+V_co = TypeVar("V_co", covariant=True)
+
+_NAME = "SharedDict"
+_KEY_PROTOCOL = 3  # the later ones add a frame, which is longer than most keys
+
+
+class SharedDict(Mapping[K, V_co]):
+    """A read-only dict of picklable values, of which all processes share one copy.
+
+    It is made from a mapping or from pairs, and keeps their order. Keys are integers, strings,
+    bytes and tuples of those. Each read returns a new object. Made from a ``defaultdict`` or a
+    ``Counter``, it gives the default for a missing key, and does not add the key.
+
+    Raises:
+        OutOfSharedMemoryError: The items do not fit in memory.
+        pickle.PicklingError: A value cannot be pickled.
+        TypeError: A key is of another type.
+    """
+
+    __module__ = "shmpool"
+    # Slots, so that __dict__ has only what a user or a subclass adds.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_default",
+        "_file",
+        "_key_starts",
+        "_offsets",
+        "_table",
+    )
+
+    def __init__(self, source: Mapping[K, V_co] | Iterable[tuple[K, V_co]] = ()) -> None:
+        self._open(file.of(_records_of(source), _NAME), populate=True)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _by_handle)
+
+    @classmethod
+    def once_per_node(
+        cls, build: Callable[[], Mapping[K, V] | Iterable[tuple[K, V]]]
+    ) -> "SharedDict[K, V]":
+        """Run ``build()`` in one rank on each machine, and give every rank there its items.
+
+        Every rank of the default process group must call this. Without a group it is
+        ``SharedDict(build())``.
+
+        Raises:
+            RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
+        """
+        return _from_file(cls, ranks.build_once(build, _records_of, _NAME), populate=True)
+
+    def __len__(self) -> int:
+        return len(self._key_starts)
+
+    def __getitem__(self, key: K) -> V_co:
+        value: V_co
+        if start := find_key(self._table, self._data, key) or self._find(key):
+            value = loads(self._data[start:])  # Unpickling stops at the record's end by itself.
+        elif self._default:
+            value = loads(self._default)
+        else:
+            raise KeyError(key)
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return self._find(key) != 0
+
+    def get(self, key: K, default: Any = None) -> Any:
+        start = self._find(key)
+        return loads(self._data[start:]) if start else default
+
+    def __iter__(self) -> Iterator[K]:
+        return (loads(self._data[start:]) for start in self._key_starts)
+
+    def __reversed__(self) -> Iterator[K]:
+        return (loads(self._data[start:]) for start in self._key_starts[::-1])
+
+    def items(self) -> ItemsView[K, V_co]:
+        return _Items(self)
+
+    def __repr__(self) -> str:
+        count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
+        return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The table is left out, so that a saved dict does not depend on how keys are hashed.
+        pickles = [self._pickle_at(start) for start in self._key_starts]
+        values = [self._pickle_at(self._find(key)) for key in self]
+        return _from_pickles, (type(self), pickles, values, bytes(self._default)), vars(self)
+
+    def _open(self, descriptor: ReadableFile, populate: bool) -> None:
+        self._file = descriptor
+        self._data, self._offsets = file.read(descriptor, populate)
+        default, key_starts, table, end = self._offsets[-4:]
+        self._default = self._data[default:key_starts]
+        self._key_starts = self._data[key_starts:table].cast("Q")
+        self._table = self._data[table:end]
+
+    def _find(self, key: object) -> int:
+        """Where the value's pickle starts, or zero."""
+        start = find_key(self._table, self._data, key)
+        return (find_key(self._table, self._data, keys.plain(key)) or 0) if start is None else start
+
+    def _pickle_at(self, start: int) -> bytes:
+        return bytes(self._data[start : self._offsets[bisect.bisect_right(self._offsets, start)]])
+
+
+class _Items(ItemsView[K, V_co]):
+    """The inherited test would take a missing key's default for its value."""
+
+    _mapping: Mapping[K, V_co]
+
+    def __contains__(self, item: Any) -> bool:
+        is_pair = isinstance(item, tuple) and len(item) == 2
+        return is_pair and item[0] in self._mapping and super().__contains__(item)
+
+
+def _records_of(source: Any) -> Iterator[bytes]:
+    pairs = source.items() if hasattr(source, "items") else source
+    return _records(_pickle_values(pairs), _default_of(source))
+
+
+def _pickle_values(pairs: Iterable[Any]) -> Iterator[tuple[object, bytes]]:
+    for position, pair in enumerate(pairs):
+        try:
+            key, value = pair
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"shmpool: a SharedDict is made from a mapping or from (key, value) pairs, and item"
+                f" {position} is {reprlib.repr(pair)}. For a list, use SharedList."
+            ) from None
+        yield key, items.to_record(value, position, _NAME)
+
+
+def _default_of(source: object) -> bytes:
+    """The default is made once and stored, since its factory is often a lambda."""
+    if isinstance(source, SharedDict):
+        return bytes(source._default)
+    if isinstance(source, collections.defaultdict) and source.default_factory is not None:
+        return items.to_record(source.default_factory(), "for missing keys", _NAME)
+    return pickle.dumps(0) if isinstance(source, collections.Counter) else b""
+
+
+def _records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[bytes]:
+    table, key_starts, offset = KeyTableBuilder(), array.array("Q"), 0
+    for key, value in pairs:
+        encoded = table.add(key, offset) or table.add(keys.plain(key, storing=True), offset)
+        if encoded is None:
+            raise TypeError(
+                f"shmpool could not store the key {reprlib.repr(key)}, a {type(key).__name__}, in a"
+                " SharedDict. Its keys must be integers, strings, bytes or tuples of those."
+            )
+        yield encoded + value
+        offset += len(encoded) + len(value)
+        if len(table) > len(key_starts):
+            key_starts.append(offset)
+            yield (pickled := pickle.dumps(key, _KEY_PROTOCOL))
+            offset += len(pickled)
+    yield default
+    yield key_starts.tobytes()
+    yield table.finish()
+
+
+def _from_pickles(
+    cls: type[SharedDict[Any, Any]], pickled_keys: list[bytes], values: list[bytes], default: bytes
+) -> SharedDict[Any, Any]:
+    """Saved dicts refer to this function by name."""
+    records = _records(zip(map(loads, pickled_keys), values, strict=True), default)
+    return _from_file(cls, file.of(records, _NAME), populate=True)
+
+
+def _from_file(
+    cls: type[SharedDict[Any, Any]], descriptor: ReadableFile, populate: bool
+) -> SharedDict[Any, Any]:
+    made = cls.__new__(cls)
+    made._open(descriptor, populate)
+    return made
+
+
+def _by_handle(shared: SharedDict[Any, Any]) -> tuple[Any, ...]:
+    return _from_file, (type(shared), shared._file, False), vars(shared)
+
+
+ForkingPickler.register(SharedDict, _by_handle)

@@ -1,0 +1,112 @@
+"""The rules of the sweep: each is broken in a copy, and a test must notice."""
+
+import pytest
+from test_python_mutants import Mutant, copy, extension, run_tests  # noqa: F401
+
+pytestmark = pytest.mark.timeout(1200)
+
+LIKE_STOCK = "test_workers_that_change_records_send_what_they_send_on_stock_and_keep_one_copy"
+GOES_ON = "test_sweeps_go_on_and_change_nothing_in_a_worker_that[{}]".format
+STAYS_OFF = "test_worker_that_cannot_sweep_says_why_and_takes_no_memory_for_it[{}]".format
+
+MUTANTS = {
+    "a page is dropped without being compared": Mutant(
+        "sweep/pages.cpp",
+        "return std::memcmp(shared.data(), &own[number * page], page) == 0;",
+        "return true;",
+        LIKE_STOCK,
+    ),
+    "pages that differ are not carried over": Mutant(
+        "sweep/pages.cpp",
+        "std::memcpy(shared + at, &own[at], page);",
+        "(void)at;",
+        LIKE_STOCK,
+    ),
+    "a region is read before it is written": Mutant(
+        "sweep/shared_copy.cpp",
+        "state >= State::kWritten",
+        "state >= State::kClaimed",
+        "test_worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other",
+    ),
+    "a new region is taken for the old one at its address": Mutant(
+        "sweep/regions.cpp",
+        " && found->second.serial == region.serial",
+        "",
+        GOES_ON("Frees"),
+    ),
+    "signals are not blocked": Mutant(
+        "os/process_state.cpp",
+        "sigfillset(&all);",
+        "sigemptyset(&all);",
+        "test_write_by_a_native_signal_handler_is_not_lost",
+    ),
+    "a thread in a system call counts as idle": Mutant(
+        "os/process_state.cpp",
+        "!is_private_wait) return ThreadWait::kOther;",
+        "!is_private_wait) return ThreadWait::kUntilWoken;",
+        STAYS_OFF("pipe-another thread"),
+    ),
+    "a wait with a time-out counts as idle": Mutant(
+        "sweep/standstill.cpp",
+        "  if (thread.is_ours) return wait == ThreadWait::kUntilWokenOrDue;",
+        "  if (wait == ThreadWait::kUntilWokenOrDue) return true;",
+        STAYS_OFF("timed_wait-another thread"),
+    ),
+    "a wait that another process can end counts as idle": Mutant(
+        "os/process_state.cpp",
+        "command == FUTEX_WAIT_BITSET_PRIVATE",
+        "(command & FUTEX_CMD_MASK) == FUTEX_WAIT_BITSET",
+        STAYS_OFF("shared_wait-another thread"),
+    ),
+    "a running thread counts as idle": Mutant(
+        "sweep/standstill.cpp",
+        "return wait == ThreadWait::kUntilWoken;",
+        "return true;",
+        STAYS_OFF("spin-another thread"),
+    ),
+    "a handler may run on an idle thread": Mutant(
+        "sweep/standstill.cpp",
+        "os::signal_handled_outside(interpreter))",
+        "os::signal_handled_outside(interpreter); false)",
+        STAYS_OFF("signal_on_thread-handles signal 10"),
+    ),
+    "a page's protection is lost": Mutant(
+        "sweep/sweeper.cpp",
+        " || !still.is_plain_memory(region.bytes)",
+        "",
+        GOES_ON("Protects"),
+    ),
+    "the headroom is not asked": Mutant(
+        "sweep/shared_copy.cpp",
+        "headroom.require(bytes.size(), bytes.size() * workers_);",
+        "(void)headroom;",
+        STAYS_OFF("HasNoRoom-no room"),
+    ),
+}
+
+
+def run_sweep_tests(package, *tests, status):
+    paths = [f"test_sweep.py::{test}" for test in tests]
+    return run_tests(
+        package, *paths, status=status, env={"PYTEST_ADDOPTS": "-m 'long or not long'"}
+    )
+
+
+def test_controls_pass_with_no_rule_broken(copy, extension):  # noqa: F811
+    tests = sorted({mutant.test for mutant in MUTANTS.values()})
+    extension.install_in(copy)
+    assert f"{len(tests)} passed" in run_sweep_tests(copy, *tests, status=0)
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_broken_rule_is_caught(copy, extension, name):  # noqa: F811
+    mutant = MUTANTS[name]
+    source = extension.tree / "csrc" / mutant.file
+    text = source.read_text()
+    assert text.count(mutant.rule) == 1
+    source.write_text(text.replace(mutant.rule, mutant.broken))
+    try:
+        extension.install_in(copy)
+    finally:
+        source.write_text(text)
+    assert "1 failed" in run_sweep_tests(copy, mutant.test, status=1)

@@ -72,7 +72,7 @@ gpu:
 	if $(HAS) torch; then \
 	  $(HAS) shmpool pytest pytest_timeout || $(PYTHON) -m pip install --quiet . pytest pytest-timeout; \
 	else $(MAKE) $(VENV)/.extra-test; fi
-	$(GPU_PYTHON) -m pytest --quiet tests/integration/test_gpu.py
+	$(GPU_PYTHON) -m pytest --quiet tests/integration/loaders/test_gpu.py
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 aarch64: $(VENV)/.extra-test $(VENV)/.extra-lint
@@ -89,7 +89,7 @@ gvisor: $(VENV)/.extra-test
 	$(BIN)/cmake --build build/native --target asan --parallel $(JOBS)
 	for name in $$(sed -n 's/^TEST(\(.*\)).*/\1/p' tests/native/pipe_test.cpp); do \
 	  $(IN_GVISOR) build/native/asan $$name || exit; done
-	$(IN_GVISOR) $(BIN)/python -m pytest $(or $(ARGS),$(GVISOR_TESTS:%=tests/integration/test_%.py))
+	$(IN_GVISOR) $(BIN)/python -m pytest $(or $(ARGS),$(wildcard $(GVISOR_TESTS:%=tests/integration/*/test_%.py)))
 
 # The interpreter's own tests of multiprocessing and concurrent.futures, with the pool on.
 interpreter-tests: $(VENV)/.extra-test

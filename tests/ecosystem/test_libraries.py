@@ -2,7 +2,6 @@ import json
 import re
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ from jupyter_client.manager import start_new_kernel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shmpool
-from support import MIB, TESTS, Made, Unloadable, pattern, python, unchanged
+from support import HELPERS, MIB, Made, Unloadable, pattern, python, unchanged
 
-JOBS = Path(__file__).with_name("jobs.py")
+JOBS = HELPERS / "programs/library_jobs.py"
 LIBRARIES = (
     "lightning transformers collators datasets torchvision geometric monai tensordict torchdata"
 )
@@ -151,7 +150,7 @@ print("RESULT", model.weight.grad.double().sum().item(), shmpool.stats().allocat
 
 
 def test_notebook_cell_runs_again_after_an_interrupt(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
     manager, client = start_new_kernel()
 
     def execute(pooled, pause):

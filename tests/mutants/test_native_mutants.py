@@ -1,19 +1,16 @@
 """The native tests can fail: each rule is broken in a copy of the sources, and one must notice."""
 
-import os
 import re
 import shutil
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from mutating import ENV
 from support import ROOT, after, run
 
 pytestmark = pytest.mark.timeout(900)
 
-ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 SOAK = ("soak", 500, 30_000, 1)
 MODEL = "pool_counts_and_contents_follow_the_model"
 

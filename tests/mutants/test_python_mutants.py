@@ -1,70 +1,54 @@
 """The rules of the Python and of the bindings: each is broken in a copy, and a test must notice."""
 
-import shutil
-import sys
-from pathlib import Path
-from typing import NamedTuple
-
-import pybind11
 import pytest
-from test_native_mutants import ENV
 
-import shmpool
-from shmpool import _core
-from support import ROOT, TESTS, python, run
+from mutating import Extension, Mutant, run_tests
+from support import run
 
 pytestmark = pytest.mark.timeout(1200)
 
 RUNTIMES = ("libasan", "libstdc++")  # the second, so that ASan finds how C++ throws
 
 
-class Mutant(NamedTuple):
-    file: str
-    rule: str
-    broken: str
-    test: str
-
-
-SETTLING = "test_settling.py::test_"
-KEPT = (
-    "test_collates.py::test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
-)
-MUTANTS = {
+SETTLING = "loaders/test_settling.py::test_"
+KEPT = "loaders/test_collates.py::test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
+    "loaders/test_collates.py::"
+    "test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
     "a storage that is made to move out keeps no block": Mutant(
         "_tensors/storages.py",
         "runtime.hold_until(reductions.StorageWeakRef(self).expired, block)",
         "del block",
-        "test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
+        "pool/test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
     ),
     "share_memory_ moves a pool's storage": Mutant(
         "_tensors/storages.py",
         "            return self\n        if MOVES_IN_PLACE and",
         "            pass\n        if False and",
-        "test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
+        "pool/test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
     ),
     "an array in the pool is shared with a fork": Mutant(
         "_codec/buffers.py",
         " and block.make_private():",
         ":",
-        "test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
+        "loaders/test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
     ),
     "the reading end of a pipe does not hold its channel": Mutant(
         "_multiprocessing/pipes.py",
         "return Ends(block, Channel(",
         "return Ends(None, Channel(",
-        "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
+        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a message on a pipe belongs to its sender": Mutant(
         "_codec/destinations.py",
         "return self.owner if self.has_reader() else None",
         "return None",
-        "test_holds.py::test_unread_message_survives_its_sender_and_reuse",
+        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
     ),
     "a loader's batches belong to their worker": Mutant(
         "_codec/batches.py",
         "return self._owner",
         "return None",
-        "test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
+        "pool/test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
     ),
     "a reducer's iterator is not watched": Mutant(
         "_codec/batches.py",
@@ -105,51 +89,9 @@ MUTANTS = {
         "interpreter/storages.cpp",
         "collate_blocks::take_back(object->block->bytes().data());",
         "",
-        "test_collates.py::test_default_collates_output_that_is_shared_on_purpose_stays_shared",
+        "loaders/test_collates.py::test_default_collates_output_that_is_shared_on_purpose_stays_shared",
     ),
 }
-
-
-# An editable install finds the package by an import hook, which would win over the copy.
-PYTEST_ON_A_COPY = """
-import runpy, sys
-sys.meta_path[:] = [hook for hook in sys.meta_path if "shmpool" not in type(hook).__module__]
-sys.path.insert(0, sys.argv.pop(1))
-runpy.run_module("pytest", run_name="__main__")
-"""
-
-
-def run_tests(copy, *tests, status, env=None):
-    paths = [f"{TESTS}/integration/{test}" for test in tests]
-    return python("-c", PYTEST_ON_A_COPY, copy, *paths, status=status, env=env, timeout=550)[0]
-
-
-class Extension:
-    """A copy of the C++, built without optimisation so that a mutant is quick to compile."""
-
-    def __init__(self, tree, flags=""):
-        self.tree = tree
-        shutil.copytree(ROOT / "csrc", tree / "csrc")
-        shutil.copy(ROOT / "CMakeLists.txt", tree)
-        options = f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS={flags}"
-        found = f"-Dpybind11_DIR={pybind11.get_cmake_dir()}", "-DCMAKE_BUILD_TYPE=Debug"
-        run("cmake", "-S", tree, "-B", tree, "-DCMAKE_CXX_FLAGS_DEBUG=", *options, *found, env=ENV)
-
-    def install_in(self, copy):
-        run("cmake", "--build", self.tree, "--parallel", 2, env=ENV, timeout=550)
-        shutil.copy(self.tree / Path(_core.__file__).name, copy / shmpool.__name__)
-
-
-@pytest.fixture(scope="module")
-def extension(tmp_path_factory):
-    return Extension(tmp_path_factory.mktemp("extension"))
-
-
-@pytest.fixture
-def copy(tmp_path):
-    shutil.copytree(ROOT / "python", tmp_path / "python")
-    shutil.copy(_core.__file__, tmp_path / "python" / shmpool.__name__)
-    return tmp_path / "python"
 
 
 def test_controls_pass_with_no_rule_broken(copy, extension):
@@ -179,5 +121,7 @@ def test_bindings_pass_under_asan_and_ubsan(copy, tmp_path):
     Extension(tmp_path / "sanitized", flags).install_in(copy)
     runtimes = [run("c++", f"-print-file-name={name}.so")[0].strip() for name in RUNTIMES]
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    files = [f"test_{name}.py" for name in ("settling", "collates", "strided_views", "arrays")]
+    files = [
+        f"loaders/test_{name}.py" for name in ("settling", "collates", "strided_views", "arrays")
+    ]
     assert " passed" in run_tests(copy, *files, status=0, env=env)

@@ -1,7 +1,8 @@
 """The rules of the sweep: each is broken in a copy, and a test must notice."""
 
 import pytest
-from test_python_mutants import Mutant, copy, extension, run_tests  # noqa: F401
+
+from mutating import Mutant, run_tests
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -86,20 +87,20 @@ MUTANTS = {
 
 
 def run_sweep_tests(package, *tests, status):
-    paths = [f"test_sweep.py::{test}" for test in tests]
+    paths = [f"datasets/test_sweep.py::{test}" for test in tests]
     return run_tests(
         package, *paths, status=status, env={"PYTEST_ADDOPTS": "-m 'long or not long'"}
     )
 
 
-def test_controls_pass_with_no_rule_broken(copy, extension):  # noqa: F811
+def test_controls_pass_with_no_rule_broken(copy, extension):
     tests = sorted({mutant.test for mutant in MUTANTS.values()})
     extension.install_in(copy)
     assert f"{len(tests)} passed" in run_sweep_tests(copy, *tests, status=0)
 
 
 @pytest.mark.parametrize("name", MUTANTS)
-def test_broken_rule_is_caught(copy, extension, name):  # noqa: F811
+def test_broken_rule_is_caught(copy, extension, name):
     mutant = MUTANTS[name]
     source = extension.tree / "csrc" / mutant.file
     text = source.read_text()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, TESTS, after, python, run
+from support import HELPERS, ROOT, after, python, run
 
 DIST = ROOT / "dist"
 TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -51,7 +51,7 @@ def test_installed_package_works_and_uninstalls_without_a_trace(built, source, t
         options = {"env": {"SHMPOOL": "1"}, "within": after(f"cd {tmp_path}"), "timeout": 600}
         return run(tmp_path / "env/bin/python", *arguments, **options)
 
-    plain = TESTS / "integration/programs/plain.py"
+    plain = HELPERS / "programs/plain.py"
     there("-m", "pip", "install", "--no-deps", "--no-cache-dir", built[source])
     assert there(plain, "fork") == ("shmpool True\n", "")
     there("-m", "pip", "uninstall", "--yes", "torch-shmpool")

@@ -11,9 +11,9 @@ RUNTIMES = ("libasan", "libstdc++")  # the second, so that ASan finds how C++ th
 
 
 SETTLING = "loaders/test_settling.py::test_"
-KEPT = "loaders/test_collates.py::test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
-    "loaders/test_collates.py::"
-    "test_what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
+COLLATES = "loaders/test_collates.py::test_"
+KEPT = COLLATES + "what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
+MUTANTS = {
     "a storage that is made to move out keeps no block": Mutant(
         "_tensors/storages.py",
         "runtime.hold_until(reductions.StorageWeakRef(self).expired, block)",
@@ -89,7 +89,7 @@ KEPT = "loaders/test_collates.py::test_what_a_collate_keeps_and_the_batch_that_i
         "interpreter/storages.cpp",
         "collate_blocks::take_back(object->block->bytes().data());",
         "",
-        "loaders/test_collates.py::test_default_collates_output_that_is_shared_on_purpose_stays_shared",
+        COLLATES + "default_collates_output_that_is_shared_on_purpose_stays_shared",
     ),
 }
 

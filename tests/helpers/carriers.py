@@ -23,8 +23,9 @@ PATIENCE = 30  # seconds to wait for what must come
 # The most that a forked child can compute on safely: above it, torch's own OpenMP may hang there.
 PIECE = 64 << 10
 
+CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 moves_in_place = pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    not CAN_MOVE,
     reason="before torch 2.12, a private tensor cannot move into the pool",
 )
 

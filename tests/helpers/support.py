@@ -96,6 +96,16 @@ def churn(size=4096):
         assert (batch == -1).all()
 
 
+def place_of(address):
+    """The inode and the offset of a mapped file's byte, which are the same in every process."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= address < end and int(inode):
+            return int(inode), int(offset, 16) + address - start
+    raise AssertionError(f"no file is mapped at {address:#x}")
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from shmpool._cli import doctor
 from support import MIB, after, python, run, small_shm
 
 
@@ -22,7 +21,7 @@ def test_doctor_reports_the_limits_and_settings_in_force():
     out, err = python("-m", "shmpool", "doctor", "--json", env=env, within=within)
     report = json.loads(out)
     assert err == "" and report["unknown_variables"] == ["SHMPOOL_MAXSIZE"]
-    assert "Did you mean SHMPOOL_MAX_SIZE?" in doctor.render(report)
+    assert "Did you mean SHMPOOL_MAX_SIZE?" in python("-m", "shmpool", "doctor", env=env)[0]
     assert report["ok"] and report["variable_takes_effect"] and report["descriptor_limit"] == 300
     assert (report["dev_shm"]["size"], report["settings"]["size"]) == (64 * MIB, 8 * MIB)
 

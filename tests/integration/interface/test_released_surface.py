@@ -1,11 +1,14 @@
 """What the first release promised, where no other test pins it."""
 
+import base64
 import dataclasses
+import importlib.metadata
 import inspect
 import json
 import multiprocessing
 import os
 import pickle
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 
 import pytest
@@ -26,7 +29,7 @@ def figures():
     return dataclasses.astuple(shmpool.stats())[:5]
 
 
-def test_public_names_are_the_released_ones_and_shared_list():
+def test_public_names_are_the_documented_ones():
     assert set(shmpool.__all__) == RELEASED | {
         "SharedList",
         "SharedDict",
@@ -34,6 +37,19 @@ def test_public_names_are_the_released_ones_and_shared_list():
         "epoch_report",
     }
     assert all(getattr(shmpool, name).__doc__ for name in shmpool.__all__)
+
+
+def test_version_is_that_of_the_distribution():
+    assert shmpool.__version__ == importlib.metadata.version("torch-shmpool")
+
+
+def test_shared_dict_is_a_read_only_mapping_that_can_be_saved():
+    shared = shmpool.SharedDict({"b": [1], 2: None, ("a", 0): "x"})
+    assert isinstance(shared, Mapping) and not isinstance(shared, MutableMapping)
+    for each in (shared, pickle.loads(pickle.dumps(shared))):
+        assert type(each) is shmpool.SharedDict
+        assert list(each.items()) == [("b", [1]), (2, None), (("a", 0), "x")]
+    assert shmpool.SharedDict.once_per_node(lambda: [(1, 2)]) == {1: 2}
 
 
 def test_functions_keep_their_signatures():
@@ -212,3 +228,22 @@ def test_stats_that_the_first_release_pickled_still_load():
     )
     loaded = pickle.loads(pickled)
     assert loaded == shmpool.Stats(5, 4, 3, 2, 1) and loaded.shared_used_bytes == 0
+
+
+# Written by the first release, with pickle's protocol 4. It must never be written anew.
+SAVED_LIST = (
+    "gASVWwEAAAAAAACMHXNobXBvb2wuX3NoYXJlZF9saXN0LnNlcXVlbmNllIwNX2Zyb21fcmVjb3Jkc5STlIwHc2htcG9v"
+    "bJSMClNoYXJlZExpc3SUk5RdlChDFoAFlQsAAAAAAAAAfZSMAmlklEsBcy6UQxKABZUHAAAAAAAAAIwDdHdvlC6UQwSA"
+    "BU4ulENigAWVVwAAAAAAAACMGnNobXBvb2wuX3NoYXJlZF9saXN0Lml0ZW1zlIwLbG9hZF90ZW5zb3KUk5QoQwYCAAMA"
+    "BACUjAV0b3JjaJSMBWludDE2lJOUSwOFlEsBhZSJdJRSlC6UQ2eABZVcAAAAAAAAAIwac2htcG9vbC5fc2hhcmVkX2xp"
+    "c3QuaXRlbXOUjAtsb2FkX3RlbnNvcpSTlChDBIA/gD+UjAV0b3JjaJSMCGJmbG9hdDE2lJOUSwFLAoaUSwJLAYaUiXSU"
+    "UpQulGWGlFKUfZRiLg=="
+)
+
+
+def test_shared_list_that_the_first_release_pickled_still_loads():
+    loaded = pickle.loads(base64.b64decode(SAVED_LIST))
+    *values, view, matrix = loaded
+    assert type(loaded) is shmpool.SharedList and values == [{"id": 1}, "two", None]
+    assert (view.dtype, view.tolist()) == (torch.int16, [2, 3, 4])
+    assert (matrix.dtype, matrix.tolist()) == (torch.bfloat16, [[1, 1]])

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import shmpool
 from forked import FORK, fork, succeeded
-from support import MIB, churn, items, pattern
+from support import MIB, churn, items, pattern, place_of
 
 SIZE = 4 * MIB
 
@@ -28,8 +28,8 @@ def rows(index):
     return [pattern(index + row, MIB) for row in range(4)]
 
 
-def address(batch):
-    return batch.ctypes.data if isinstance(batch, np.ndarray) else batch.data_ptr()
+def place(batch):
+    return place_of(batch.ctypes.data if isinstance(batch, np.ndarray) else batch.data_ptr())
 
 
 def holds(batch, index, size=SIZE):
@@ -51,13 +51,13 @@ BUILDERS = {
 def test_collates_output_arrives_where_the_worker_wrote_it(name):
     def collate(parts):
         batch = BUILDERS[name](parts)
-        return {"data": batch, "address": address(batch)}
+        return {"data": batch, "place": place(batch)}
 
     shmpool.enable(size="64MiB")
     for index, batch in zip(range(6), items(rows, 6, collate_fn=collate), strict=True):
         expected = BUILDERS[name](rows(index))
         assert type(batch["data"]) is type(expected) and np.array_equal(batch["data"], expected)
-        assert address(batch["data"]) == batch["address"]
+        assert place(batch["data"]) == batch["place"]
 
 
 def tensor(index):

@@ -18,6 +18,7 @@ from support import (
     items,
     loader,
     pattern,
+    place_of,
     stack,
     wait_until,
 )
@@ -62,10 +63,10 @@ def test_each_tensor_takes_one_block_and_blocks_are_reused(collate):
 def test_default_collate_stacks_into_the_block_that_the_trainer_gets():
     def collate(samples):
         batch = default_collate(samples)
-        return batch, batch[0].data_ptr()
+        return batch, place_of(batch[0].data_ptr())
 
-    for batch, address in loader(Numbered(8), collate_fn=collate, multiprocessing_context="fork"):
-        assert check(batch) and batch[0].data_ptr() == address
+    for batch, place in loader(Numbered(8), collate_fn=collate, multiprocessing_context="fork"):
+        assert check(batch) and place_of(batch[0].data_ptr()) == place
 
 
 def test_refilled_buffer_does_not_change_earlier_batches():

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import shmpool
 from carriers import FORK, receive, running
 from full_pools import make_room_for
 from support import MIB, items
@@ -200,10 +201,9 @@ def test_fortran_ordered_buffer_arrives_in_memory_order(sent):
 @dataclasses.dataclass
 class Plain:
     data: object
-    address: int
 
 
-Named = collections.namedtuple("Named", "data address")
+Named = collections.namedtuple("Named", "data")
 
 
 class Stateful(Plain):
@@ -211,11 +211,11 @@ class Stateful(Plain):
         return vars(self)
 
 
-@pytest.mark.parametrize(("kind", "make"), [(Plain, numbers), (Named, numbers), (Stateful, None)])
+@pytest.mark.parametrize(
+    ("kind", "make"), [(Plain, numbers), (Named, numbers), (Stateful, lambda: torch.ones(COUNT))]
+)
 def test_what_no_reducer_can_change_unseen_is_still_sent_uncopied(kind, make):
-    def collate():
-        data = make() if make else torch.ones(COUNT)
-        return kind(data, data.ctypes.data if make else data.data_ptr())
-
-    made = from_the_collate(collate)
-    assert np.asarray(made.data).ctypes.data == made.address
+    batches = items(int, collate_fn=lambda _: kind(make()))
+    [made] = batches
+    assert np.array_equal(made.data, make())
+    assert shmpool.epoch_report(batches).uncopied_bytes == made.data.nbytes

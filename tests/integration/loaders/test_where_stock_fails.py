@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shmpool
-from shmpool import _tensors
+from carriers import CAN_MOVE
 from support import (
     HELPERS,
     MIB,
@@ -28,7 +28,6 @@ PLAIN = HELPERS / "programs/plain.py"
 HALF_A_BATCH = 32 * 3 * 224 * 224 * 4
 EXAMPLE = (ROOT / "examples/train_photos.py", "--epochs", 2)
 ON = {"SHMPOOL": "1"}
-CAN_MOVE = _tensors.MOVES_IN_PLACE
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,12 @@ import torch
 from torch.utils.data import get_worker_info
 
 import shmpool
+from carriers import CAN_MOVE
 from forked import in_fork
 from held_datasets import Holding, copies, workers
 from machines import GIB
-from shmpool import _tensors
 from support import FEW_CORES, MIB, after, call, pattern, small_shm, wait_until
 
-CAN_MOVE = _tensors.MOVES_IN_PLACE
 LONG = pytest.mark.long
 METHODS = pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=LONG)])
 

@@ -1,4 +1,4 @@
-# Every target installs what it needs. docs/contributing.md describes them.
+# Every target installs what it needs. docs/internals/contributing.md describes them.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
@@ -10,12 +10,39 @@ unexport PYTHONDONTWRITEBYTECODE
 JOBS := $(shell nproc)
 CPP := $(wildcard csrc/*/*.cpp tests/native/*.cpp)
 
-.PHONY: example test test-long lint format benchmark soak mutants package matrix ecosystem gpu aarch64 gvisor interpreter-tests
+.PHONY: example quick test test-long lint lint-python format benchmark soak mutants package matrix ecosystem gpu aarch64 gvisor interpreter-tests
 
-$(VENV)/.built: pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable .
+EXTENSION := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	touch $@
+
+$(VENV)/.frontend: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build
+	touch $@
+
+# The wheel is built from the sdist.
+build/dist/.built: $(EXTENSION) $(shell find python -name '*.py' -o -name '*.pyi') | $(VENV)/.frontend
+	rm -rf $(@D)
+	$(BIN)/python -m build --outdir $(@D)
+	touch $@
+
+# FROM_WHEEL=1 tests the wheel in place of the checkout, and so spares the second compilation.
+ifdef FROM_WHEEL
+$(VENV)/.torch: | $(VENV)/.frontend  # two pips must not write to one environment at once
+$(VENV)/.built: build/dist/.built $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps build/dist/*.whl
+	$(BIN)/python -m pip install --quiet build/dist/*.whl
+	touch $@
+else
+$(VENV)/.built: $(EXTENSION) $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+endif
 
 # An extra's packages are read from the installed checkout, so that it is not built again.
 LIST_EXTRA := import sys; from importlib.metadata import requires; \
@@ -29,6 +56,12 @@ $(VENV)/.extra-%: $(VENV)/.built
 example: $(VENV)/.extra-example
 	SHMPOOL=1 SHMPOOL_LOG=1 $(BIN)/python examples/train_photos.py
 
+AREAS := $(wildcard tests/integration/*/) tests/unit/ tests/native/
+AREA_FOLDER = $(or $(filter %/$(AREA)/,$(AREAS)),\
+  $(error AREA=$(AREA) is none of: $(filter-out __pycache__,$(notdir $(AREAS:/=)))))
+quick: lint-python $(VENV)/.extra-test
+	$(BIN)/python $(PYTEST) $(if $(AREA),$(AREA_FOLDER),tests/unit tests/integration --one-in 5)
+
 test: $(VENV)/.extra-test
 	$(BIN)/python $(PYTEST)
 
@@ -36,12 +69,14 @@ test-long: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -m long
 
 lint: $(VENV)/.extra-lint
+	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h
+	$(MAKE) --jobs $(JOBS) $(TIDY_UNITS:%=tidy-%) lint-python
+
+lint-python: $(VENV)/.extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h
-	$(MAKE) --jobs $(JOBS) $(TIDY_UNITS:%=tidy-%)
 
 # Most of clang-tidy's time goes into the headers, so it reads the sources in a few large units.
 # With this name, its analyser looks into the files that a unit includes.
@@ -103,7 +138,7 @@ soak: $(VENV)/.extra-test
 mutants: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/mutants
 
-package: $(VENV)/.extra-test $(VENV)/.extra-package
+package: build/dist/.built $(VENV)/.extra-test $(VENV)/.extra-package
 	$(BIN)/python -m pytest tests/package $(ARGS)
 
 MATRIX := py3.10-torch2.5.1 py3.12-torch2.11.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0

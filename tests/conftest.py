@@ -1,3 +1,4 @@
+import collections
 import gc
 import multiprocessing
 import os
@@ -16,6 +17,28 @@ import shmpool  # noqa: E402
 from shmpool._base.runtime import runtime  # noqa: E402
 
 gc.freeze()  # or every collection walks all of torch
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run only every Nth test of each integration file, beginning with its first",
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after the long tests have been left out
+def pytest_collection_modifyitems(config, items):
+    seen, kept, dropped = collections.Counter(), [], []
+    for item in items:
+        is_sampled = item.path.parent.parent.name == "integration"
+        is_dropped = is_sampled and seen[item.path] % config.getoption("one_in")
+        (dropped if is_dropped else kept).append(item)
+        seen[item.path] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Build the distributions into dist/, and install each outside the checkout."""
+"""Puts the distributions that make has built into dist/, and installs each outside the checkout."""
 
 import os
 import shutil
@@ -18,13 +18,12 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built():
     shutil.rmtree(DIST, ignore_errors=True)
-    raw = tmp_path_factory.mktemp("raw")
-    python("-m", "build", "--outdir", raw, ROOT, timeout=600)
+    raw = ROOT / "build/dist"
     python("-m", "auditwheel", "repair", "--wheel-dir", DIST, *raw.glob("*.whl"), env=TOOLS)
     [sdist], [wheel] = raw.glob("*.tar.gz"), DIST.glob("*.whl")
-    return {"wheel": wheel, "sdist": shutil.move(sdist, DIST), "git": f"git+file://{ROOT}"}
+    return {"wheel": wheel, "sdist": shutil.copy(sdist, DIST), "git": f"git+file://{ROOT}"}
 
 
 def test_wheel_is_manylinux_typed_and_free_of_libtorch(built):

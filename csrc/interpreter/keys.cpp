@@ -17,7 +17,7 @@ void append_size(std::string& out, char kind, size_t size) {
 py::object equal_integer(py::handle key) {
   if (PyIndex_Check(key.ptr()) == 0) return {};
   const auto hash = py::hash(key);
-  auto number = py::reinterpret_steal<py::object>(PyNumber_Index(key.ptr()));
+  const auto number = py::reinterpret_steal<py::object>(PyNumber_Index(key.ptr()));
   if (!number) {
     if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw py::error_already_set();
     PyErr_Clear();

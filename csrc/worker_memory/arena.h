@@ -1,7 +1,7 @@
 // A worker's private memory for large temporaries. Freed memory stays mapped, so that the next
 // temporary takes no page faults. The heap places the allocations; memory is counted, kept and
-// given back in chunks, each the size of a huge page. docs/worker-memory.md gives the policy.
-// Locking: one mutex, which every public function takes, apart from contains().
+// given back in chunks, each the size of a huge page. docs/internals/worker-memory.md gives the
+// policy. Locking: one mutex, which every public function takes, apart from contains().
 #pragma once
 
 #include <chrono>

@@ -150,10 +150,23 @@ class Forks(Changes):
 
 
 class Frees(Reads):
-    """Swept memory is freed, and new objects with the same bytes take its addresses."""
+    """Swept memory is freed, and new memory with the same bytes takes its addresses."""
+
+    def __init__(self, machine):
+        super().__init__(machine)
+        ctypes.pythonapi.PyObject_GetArenaAllocator(allocator := (ctypes.c_void_p * 3)())
+        pointer, size = ctypes.c_void_p, ctypes.c_size_t
+        self.allocate = ctypes.PYFUNCTYPE(pointer, pointer, size)(allocator[1])
+        self.free = ctypes.PYFUNCTYPE(None, pointer, pointer, size)(allocator[2])
+        self.region = ctypes.memset(self.allocate(None, MIB), 7, MIB)
 
     def step(self, batch):
+        assert ctypes.string_at(self.region, MIB) == b"\7" * MIB
         if batch == 30:
+            self.free(None, self.region, MIB)
+            self.region = self.allocate(None, MIB)
+        ctypes.memset(self.region, 7, MIB)
+        if batch == 45:
             del self.buffers[:], self.records[:]
             self.records += map(content, range(COUNT))
 
@@ -270,18 +283,10 @@ class HasNoRoom(Changes):
 
 
 class Dies(Changes):
-    """The first worker is killed half way through writing a region. The others then go on."""
+    """The first worker to write a region is killed half way through. The others go on."""
 
     def begin(self):
-        if self.id == 0:
-            LIBC.lay_ambush(AMBUSHES.index("death"), None, ctypes.c_long(0))
-
-    def step(self, batch):
-        super().step(batch)
-        if self.id != 0 and batch == 0:
-            sum(map(len, self.records))
-        if self.id != 0 and batch == 10:
-            wait_until((self.machine.root / "dead").exists)
+        LIBC.lay_ambush(AMBUSHES.index("death"), None, ctypes.c_long(0))
 
     def check(self):
         super().check()
@@ -322,9 +327,10 @@ def run_alone(name, directory):
 
 def run_with_a_death(name, directory):
     batches = iter(batches_of(dataset_of(name, directory), prefetch_factor=BATCHES + 1))
-    wait_until(lambda: has_ended(batches._workers[0].pid))
-    Path(directory, "dead").touch()
-    reports = [Path(directory, f"given back {worker}") for worker in (1, 2)]
+    wait_until(lambda: any(has_ended(each.pid) for each in batches._workers))
+    survivors = [place for place, each in enumerate(batches._workers) if not has_ended(each.pid)]
+    assert len(survivors) == WORKERS - 1
+    reports = [Path(directory, f"given back {worker}") for worker in survivors]
     wait_until(lambda: all(each.exists() and each.read_text() for each in reports))
     try:
         list(batches)

@@ -29,6 +29,11 @@ static volatile int spinner_may_write;
 static int pipe_ends[2];
 static sem_t semaphore;
 volatile long writes;
+static int* one_has_died;  // shared by all the processes of a job
+
+__attribute__((constructor)) static void share_with_forks(void) {
+  one_has_died = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
 
 static int is_arena(size_t size) { return size == 1 << 20 || size == 2 << 20; }
 
@@ -135,7 +140,7 @@ void* mremap(void* old, size_t old_size, size_t size, int flags, ...) {
 }
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {
-  const int dies = ambush == kDeath && is_arena(size);
+  const int dies = ambush == kDeath && is_arena(size) && !__sync_lock_test_and_set(one_has_died, 1);
   const ssize_t written = syscall(SYS_pwrite64, fd, bytes, dies ? size / 2 : size, offset);
   if (dies) raise(SIGKILL);
   return written;

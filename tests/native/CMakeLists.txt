@@ -12,6 +12,8 @@ link_libraries(pthread ${CMAKE_DL_LIBS})
 
 # What needs torch or Python is tested from Python.
 list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols)\\.cpp$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX
+     "/(sweep/[^/]*|(pagemap|remapping|process_state|private_memory)\\.cpp)$")
 
 function(wrap target)
   list(TRANSFORM ARGN PREPEND "LINKER:--wrap=")

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import pybind11
-
 import shmpool
 from shmpool import _core
 from support import ROOT, TESTS, python, run
@@ -40,6 +38,8 @@ class Extension:
     """A copy of the C++, built without optimisation so that a mutant is quick to compile."""
 
     def __init__(self, tree, flags=""):
+        import pybind11  # which the check of the tables does without
+
         self.tree = tree
         shutil.copytree(ROOT / "csrc", tree / "csrc")
         shutil.copy(ROOT / "CMakeLists.txt", tree)

@@ -1,103 +1,39 @@
-"""The rules of the Python and of the bindings: each is broken in a copy, and a test must notice."""
+"""The rules that are tested from Python: each is broken in a copy, and a test must notice."""
+
+import shutil
 
 import pytest
 
-from mutating import Extension, Mutant, run_tests
-from support import run
+import python_mutants
+import shmpool
+import sweep_mutants
+from mutating import Extension, run_tests
+from shmpool import _core
+from support import ROOT, run
 
 pytestmark = pytest.mark.timeout(1200)
 
+MUTANTS = python_mutants.MUTANTS | sweep_mutants.MUTANTS
+WITH_LONG = {"PYTEST_ADDOPTS": "-m 'long or not long'"}
 RUNTIMES = ("libasan", "libstdc++")  # the second, so that ASan finds how C++ throws
 
 
-SETTLING = "loaders/test_settling.py::test_"
-COLLATES = "loaders/test_collates.py::test_"
-KEPT = COLLATES + "what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
-MUTANTS = {
-    "a storage that is made to move out keeps no block": Mutant(
-        "_tensors/storages.py",
-        "runtime.hold_until(reductions.StorageWeakRef(self).expired, block)",
-        "del block",
-        "pool/test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
-    ),
-    "share_memory_ moves a pool's storage": Mutant(
-        "_tensors/storages.py",
-        "            return self\n        if MOVES_IN_PLACE and",
-        "            pass\n        if False and",
-        "pool/test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
-    ),
-    "an array in the pool is shared with a fork": Mutant(
-        "_codec/buffers.py",
-        " and block.make_private():",
-        ":",
-        "loaders/test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
-    ),
-    "the reading end of a pipe does not hold its channel": Mutant(
-        "_multiprocessing/pipes.py",
-        "return Ends(block, Channel(",
-        "return Ends(None, Channel(",
-        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
-    ),
-    "a message on a pipe belongs to its sender": Mutant(
-        "_codec/destinations.py",
-        "return self.owner if self.has_reader() else None",
-        "return None",
-        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
-    ),
-    "a loader's batches belong to their worker": Mutant(
-        "_codec/batches.py",
-        "return self._owner",
-        "return None",
-        "pool/test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
-    ),
-    "a reducer's iterator is not watched": Mutant(
-        "_codec/batches.py",
-        "yield item\n            packer.before_user_code()",
-        "yield item",
-        SETTLING + "reducers_iterator_that_fills_a_scratch_array_gives_what_pickle_gives"
-        "[from_the_dataset]",
-    ),
-    "a loan is sent though something refers to it": Mutant(
-        "codec/packer.cpp", "if (source.loan->redeem()) {", "if (true) {", KEPT + "[view]"
-    ),
-    "one loan serves a tensor and an array": Mutant(
-        "codec/packer.cpp",
-        " || !lent_.insert(address).second) return false;\n  own_bytes_ += size;",
-        ") return false;\n  own_bytes_ += size;\n  loan->is_private = false;",
-        SETTLING + "array_and_tensor_on_one_loan_arrive_apart",
-    ),
-    "a storage with another owner is read late": Mutant(
-        "codec/packer.cpp",
-        "if (!origin->value && !can_change_unseen(origin->storage)) continue;",
-        "if (!origin->value) continue;",
-        SETTLING + "reducers_that_fill_one_scratch_array_each_arrive_with_their_own_values"
-        "[from_numpy-from_the_dataset]",
-    ),
-    "a moved storage's old bytes are freed at once": Mutant(
-        "codec/packer.cpp",
-        "old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));",
-        "move_into(pool_for_moves_.cast<Pool&>(), storage);",
-        SETTLING + "array_on_a_storage_that_moves_arrives_whole[8000-reversed-through_a_pipe]",
-    ),
-    "a finalizer's weak reference is overlooked": Mutant(
-        "codec/pickler.cpp",
-        "&& is_watched(object))",
-        "&& is_watched(object) && false)",
-        SETTLING + "collates_array_that_a_finalizer_rewrites_arrives_as_it_was[weakref-view]",
-    ),
-    "a loan that is shared on purpose stays a loan": Mutant(
-        "interpreter/storages.cpp",
-        "collate_blocks::take_back(object->block->bytes().data());",
-        "",
-        COLLATES + "default_collates_output_that_is_shared_on_purpose_stays_shared",
-    ),
-}
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    return Extension(tmp_path_factory.mktemp("extension"))
+
+
+@pytest.fixture
+def copy(tmp_path):
+    shutil.copytree(ROOT / "python", tmp_path / "python")
+    shutil.copy(_core.__file__, tmp_path / "python" / shmpool.__name__)
+    return tmp_path / "python"
 
 
 def test_controls_pass_with_no_rule_broken(copy, extension):
     tests = sorted({mutant.test for mutant in MUTANTS.values()})
     extension.install_in(copy)
-    assert f"{len(tests)} passed" in run_tests(copy, *tests, status=0)
+    assert f"{len(tests)} passed" in run_tests(copy, *tests, status=0, env=WITH_LONG)
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -113,7 +49,7 @@ def test_broken_rule_is_caught(copy, name, request):
             extension.install_in(copy)
         finally:
             source.write_text(text)
-    assert "1 failed" in run_tests(copy, mutant.test, status=1)
+    assert "1 failed" in run_tests(copy, mutant.test, status=1, env=WITH_LONG)
 
 
 def test_bindings_pass_under_asan_and_ubsan(copy, tmp_path):

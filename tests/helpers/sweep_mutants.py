@@ -1,14 +1,11 @@
-"""The rules of the sweep: each is broken in a copy, and a test must notice."""
+"""The rules of the sweep, a way to break each, and the test that must then fail."""
 
-import pytest
+from mutating import Mutant
 
-from mutating import Mutant, run_tests
-
-pytestmark = pytest.mark.timeout(1200)
-
-LIKE_STOCK = "test_workers_that_change_records_send_what_they_send_on_stock_and_keep_one_copy"
-GOES_ON = "test_sweeps_go_on_and_change_nothing_in_a_worker_that[{}]".format
-STAYS_OFF = "test_worker_that_cannot_sweep_says_why_and_takes_no_memory_for_it[{}]".format
+SWEEP = "datasets/test_sweep.py::test_"
+LIKE_STOCK = SWEEP + "workers_that_change_records_send_what_they_send_on_stock_and_keep_one_copy"
+GOES_ON = (SWEEP + "sweeps_go_on_and_change_nothing_in_a_worker_that[{}]").format
+STAYS_OFF = (SWEEP + "worker_that_cannot_sweep_says_why_and_takes_no_memory_for_it[{}]").format
 
 MUTANTS = {
     "a page is dropped without being compared": Mutant(
@@ -27,7 +24,7 @@ MUTANTS = {
         "sweep/shared_copy.cpp",
         "state >= State::kWritten",
         "state >= State::kClaimed",
-        "test_worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other",
+        SWEEP + "worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other",
     ),
     "a new region is taken for the old one at its address": Mutant(
         "sweep/regions.cpp",
@@ -39,7 +36,7 @@ MUTANTS = {
         "os/process_state.cpp",
         "sigfillset(&all);",
         "sigemptyset(&all);",
-        "test_write_by_a_native_signal_handler_is_not_lost",
+        SWEEP + "write_by_a_native_signal_handler_is_not_lost",
     ),
     "a thread in a system call counts as idle": Mutant(
         "os/process_state.cpp",
@@ -84,30 +81,3 @@ MUTANTS = {
         STAYS_OFF("HasNoRoom-no room"),
     ),
 }
-
-
-def run_sweep_tests(package, *tests, status):
-    paths = [f"datasets/test_sweep.py::{test}" for test in tests]
-    return run_tests(
-        package, *paths, status=status, env={"PYTEST_ADDOPTS": "-m 'long or not long'"}
-    )
-
-
-def test_controls_pass_with_no_rule_broken(copy, extension):
-    tests = sorted({mutant.test for mutant in MUTANTS.values()})
-    extension.install_in(copy)
-    assert f"{len(tests)} passed" in run_sweep_tests(copy, *tests, status=0)
-
-
-@pytest.mark.parametrize("name", MUTANTS)
-def test_broken_rule_is_caught(copy, extension, name):
-    mutant = MUTANTS[name]
-    source = extension.tree / "csrc" / mutant.file
-    text = source.read_text()
-    assert text.count(mutant.rule) == 1
-    source.write_text(text.replace(mutant.rule, mutant.broken))
-    try:
-        extension.install_in(copy)
-    finally:
-        source.write_text(text)
-    assert "1 failed" in run_sweep_tests(copy, mutant.test, status=1)

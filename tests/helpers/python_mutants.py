@@ -1,0 +1,135 @@
+"""The rules of the Python and the bindings, a way to break each, and the test that must fail."""
+
+from mutating import Mutant
+
+SETTLING = "loaders/test_settling.py::test_"
+COLLATES = "loaders/test_collates.py::test_"
+KEPT = COLLATES + "what_a_collate_keeps_and_the_batch_that_it_sent_never_change_each_other"
+PROGRAMS_CODE = "queues/test_programs_code.py::test_"
+DUPLICATES = (
+    "queues/test_lost_items.py::test_messages_kept_for_a_duplicate_come_back_when_it_is_closed"
+)
+MUTANTS = {
+    "a storage that is made to move out keeps no block": Mutant(
+        "_tensors/storages.py",
+        "pools.keep_until(reductions.StorageWeakRef(self).expired, block)",
+        "del block",
+        "pool/test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
+    ),
+    "share_memory_ moves a pool's storage": Mutant(
+        "_tensors/storages.py",
+        "            return self\n        if MOVES_IN_PLACE and",
+        "            pass\n        if False and",
+        "pool/test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
+    ),
+    "an array in the pool is shared with a fork": Mutant(
+        "_codec/buffers.py",
+        " and block.make_private():",
+        ":",
+        "loaders/test_arrays.py::test_later_workers_write_does_not_reach_the_trainers_array[1001]",
+    ),
+    "the reading end of a pipe does not hold its channel": Mutant(
+        "_multiprocessing/pipes.py",
+        "setattr(reader, _READING, block)",
+        "pass",
+        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
+    ),
+    "a message on a pipe belongs to its sender": Mutant(
+        "_codec/destinations.py",
+        "return self.owner if self.has_reader() else None",
+        "return None",
+        "pool/test_holds.py::test_unread_message_survives_its_sender_and_reuse",
+    ),
+    "a loader's batches belong to their worker": Mutant(
+        "_codec/batches.py",
+        "return self._owner",
+        "return None",
+        "pool/test_holds.py::test_unread_batch_survives_its_worker_and_reuse",
+    ),
+    "a reducer's iterator is not watched": Mutant(
+        "_codec/batches.py",
+        "yield item\n            packer.before_user_code()",
+        "yield item",
+        SETTLING + "reducers_iterator_that_fills_a_scratch_array_gives_what_pickle_gives"
+        "[from_the_dataset]",
+    ),
+    "put pickles an item that is not plain": Mutant(
+        "_multiprocessing/queues.py",
+        "tensors = plain.tensors_if_plain(obj)",
+        "tensors = []",
+        PROGRAMS_CODE + "hook_runs_on_the_feeder_wherever_it_is_in_the_item[slot]",
+    ),
+    "a class with a hook of the program's counts as plain": Mutant(
+        "_codec/plain.py",
+        " and not has_programs_hooks(kind)",
+        "",
+        PROGRAMS_CODE + "hook_that_a_class_gets_later_runs_on_the_feeder[method]",
+    ),
+    "put leaves a plain item's tensors to a busy feeder": Mutant(
+        "_multiprocessing/queues.py",
+        "tensor.untyped_storage().share_memory_()",
+        "pass",
+        PROGRAMS_CODE + "put_of_a_plain_item_raises_a_shortage_to_its_caller[True-cycle]",
+    ),
+    "a shortage on the feeder loses the item silently": Mutant(
+        "_multiprocessing/feeder.py",
+        "if self._has_own_hook:",
+        "if True:",
+        PROGRAMS_CODE + "shortage_on_the_feeder_is_raised_by_get_in_the_items_place",
+    ),
+    "the feeder runs ahead of its reader without limit": Mutant(
+        "_multiprocessing/feeder.py",
+        "return is_far_ahead and _core.has_peer(fd)",
+        "return False",
+        "queues/test_backlogs.py::test_backlog_waits_by_reference[large windows]",
+    ),
+    "put swallows an interrupt": Mutant(
+        "_multiprocessing/queues.py",
+        "if is_interrupt(error):",
+        "if False:",
+        PROGRAMS_CODE + "handlers_exception_during_a_put_reaches_the_caller[TypeError]",
+    ),
+    "a closed end's messages are freed while a duplicate is open": Mutant(
+        "_multiprocessing/duplicates.py",
+        "if inode not in inodes and fd not in readable:",
+        "if True:",
+        DUPLICATES,
+    ),
+    "a duplicate of a closed end is overlooked": Mutant(
+        "_multiprocessing/duplicates.py", "if probe.poll(0):", "if False:", DUPLICATES
+    ),
+    "a loan is sent though something refers to it": Mutant(
+        "codec/packer.cpp", "if (source.loan->redeem()) {", "if (true) {", KEPT + "[view]"
+    ),
+    "one loan serves a tensor and an array": Mutant(
+        "codec/packer.cpp",
+        " || !lent_.insert(address).second) return false;\n  own_bytes_ += size;",
+        ") return false;\n  own_bytes_ += size;\n  loan->is_private = false;",
+        SETTLING + "array_and_tensor_on_one_loan_arrive_apart",
+    ),
+    "a storage with another owner is read late": Mutant(
+        "codec/packer.cpp",
+        "if (!origin->value && !can_change_unseen(origin->storage)) continue;",
+        "if (!origin->value) continue;",
+        SETTLING + "reducers_that_fill_one_scratch_array_each_arrive_with_their_own_values"
+        "[from_numpy-from_the_dataset]",
+    ),
+    "a moved storage's old bytes are freed at once": Mutant(
+        "codec/packer.cpp",
+        "old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));",
+        "move_into(pool_for_moves_.cast<Pool&>(), storage);",
+        SETTLING + "array_on_a_storage_that_moves_arrives_whole[8000-reversed-through_a_pipe]",
+    ),
+    "a finalizer's weak reference is overlooked": Mutant(
+        "codec/pickler.cpp",
+        "&& is_watched(object))",
+        "&& is_watched(object) && false)",
+        SETTLING + "collates_array_that_a_finalizer_rewrites_arrives_as_it_was[weakref-view]",
+    ),
+    "a loan that is shared on purpose stays a loan": Mutant(
+        "interpreter/storages.cpp",
+        "collate_blocks::take_back(object->block->bytes().data());",
+        "",
+        COLLATES + "default_collates_output_that_is_shared_on_purpose_stays_shared",
+    ),
+}

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-import sweep_mutants
 
 import native_mutants
 import python_mutants
+import sweep_mutants
 from support import ROOT, TESTS, python
 
 

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import shmpool
+from forked import FORK
 from machines import GIB
 from shmpool._diagnostics.failures import deaths
-from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, call, check, check_epoch, items, loader, small_shm, wait_until
 
 TORCHS_WORDS = r"DataLoader worker \(pid.* (is killed by signal|exited unexpectedly)"
@@ -139,9 +139,12 @@ def spin():
 )
 def test_time_out_names_the_worker_its_batch_and_what_it_is_doing(stall, activity):
     shmpool.enable(size="4MiB")
-    batches = iter(items(lambda index: index == 3 and stall(), 4, num_workers=2))
+    has_stalled = FORK.Event()
+    batches = iter(
+        items(lambda index: index == 3 and (has_stalled.set(), stall()), 4, num_workers=2)
+    )
     assert [next(batches) for _ in range(3)] == [False] * 3
-    wait_until(lambda: LoaderSession.of(batches).group.member(1).batch == 3)
+    wait_until(has_stalled.is_set)
     batches._timeout = 0.2  # only now, so that a slow start cannot be what times out
     with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 0\.2 seconds") as caught:
         next(batches)

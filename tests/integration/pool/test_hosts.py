@@ -16,7 +16,7 @@ import shmpool
 from machines import GIB
 from shmpool import SharedList, _core
 from shmpool._base import directories
-from support import MIB, Numbered, after, call, check_epoch, loader
+from support import MIB, Numbered, after, call, check_epoch, loader, run
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
 needs_limiter = pytest.mark.skipif(not LIMITER, reason="SHMPOOL_TEST_LIMITER is not set")
@@ -99,7 +99,7 @@ def test_shared_list_that_does_not_fit_raises_with_nobody_killed():
 
 def check_directory(directory):
     try:
-        print(directories.check(directory))
+        shmpool.enable(directory=directory)
     except ValueError as error:
         print("refused:", error)
     assert not os.listdir(directory)
@@ -116,16 +116,21 @@ def test_file_system_that_cannot_hold_a_pool_is_named_with_the_remedy(tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["btrfs", "zfs"])
-def test_copy_on_write_file_system_gets_a_warning(monkeypatch, kind):
+def test_copy_on_write_file_system_gets_a_warning(no_pool_yet, monkeypatch, caplog, kind):
     monkeypatch.setattr(directories, "_file_system", lambda _: kind)
-    warning = directories.check("/dev/shm")
+    shmpool.enable(size="1MiB", directory="/dev/shm")
+    [warning] = caplog.messages
     assert f"is on {kind}," in warning and "on tmpfs" in warning
 
 
-def test_ordinary_directory_passes_in_silence_and_stays_empty(tmp_path):
-    assert directories.check("/dev/shm") is None
-    if directories._file_system(str(tmp_path)) in ("btrfs", "zfs"):
+def test_tmpfs_passes_in_silence(no_pool_yet, caplog):
+    shmpool.enable(size="1MiB", directory="/dev/shm")
+    assert caplog.messages == []
+
+
+def test_ordinary_directory_passes_in_silence_and_stays_empty(no_pool_yet, caplog, tmp_path):
+    if run("stat", "--file-system", "--format=%T", tmp_path)[0].strip() in ("btrfs", "zfs"):
         pytest.skip("the temporary directory is on a copy-on-write file system")
     (directory := tmp_path / os.fsdecode(b"not utf-8 \xff")).mkdir()
-    assert directories.check(str(directory)) is None
-    assert not list(directory.iterdir())
+    shmpool.enable(size="1MiB", directory=directory)
+    assert caplog.messages == [] and not list(directory.iterdir())

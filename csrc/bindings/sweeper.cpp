@@ -34,7 +34,8 @@ void bind_sweeper(py::module_& module) {
   py::class_<PrivateMemory>(module, "PrivateMemory")
       .def(py::init([] { return PrivateMemory("/proc/self", 1024); }))
       .def("advance", &PrivateMemory::advance)
-      .def_property_readonly("bytes", &PrivateMemory::bytes);
+      .def_property_readonly("bytes", &PrivateMemory::bytes)
+      .def_property_readonly("grown", &PrivateMemory::grown);
 }
 
 }  // namespace shmpool

@@ -54,16 +54,30 @@ PrivateMemory::PrivateMemory(std::string process, uint64_t most_probes)
     : process_(std::move(process)), most_probes_(most_probes) {}
 
 void PrivateMemory::advance(uint64_t time) try {
-  if (probes_.empty()) begin_pass();
+  anonymous_ = anonymous_bytes_of(process_);
+  if (!first_anonymous_) first_anonymous_ = anonymous_;
   if (probes_.empty()) {
-    bytes_ = anonymous_bytes_of(process_);
-    return;
+    anonymous_at_start_ = anonymous_;
+    begin_pass();
+    if (probes_.empty()) sum_ = static_cast<double>(anonymous_);
   }
-  read_probes(time);
-  if (probes_.empty()) bytes_ = std::min(static_cast<uint64_t>(sum_), anonymous_bytes_of(process_));
+  if (!probes_.empty()) read_probes(time);
+  if (!probes_.empty()) return;
+  inherited_ = anonymous_at_start_ - std::min(anonymous_at_start_, static_cast<uint64_t>(sum_));
+  if (!first_inherited_) first_inherited_ = inherited_;
 } catch (const std::system_error&) {
   probes_.clear();
-  bytes_ = anonymous_bytes_of(process_);
+  inherited_ = first_inherited_ = 0;
+}
+
+std::optional<uint64_t> PrivateMemory::bytes() const {
+  if (!inherited_) return {};
+  return anonymous_ - std::min(anonymous_, *inherited_);
+}
+
+int64_t PrivateMemory::grown() const {
+  const uint64_t copied = first_inherited_.value_or(0) - inherited_.value_or(0);
+  return static_cast<int64_t>(anonymous_ - first_anonymous_.value_or(0) + copied);
 }
 
 // A process that is no fork needs no probes. Those of a fork lie evenly in each mapping, and a vast

@@ -25,8 +25,10 @@ class PrivateMemory {
 
   // Reads for about so many nanoseconds, or to the end of a pass.
   void advance(uint64_t time);
-  // As of the last whole pass.
-  [[nodiscard]] std::optional<uint64_t> bytes() const { return bytes_; }
+  // In both figures, new memory shows after each step, and copies of the parent's pages after each
+  // pass. There are no bytes before the first whole pass, and growth counts from the first step.
+  [[nodiscard]] std::optional<uint64_t> bytes() const;
+  [[nodiscard]] int64_t grown() const;
 
  private:
   struct Probe {
@@ -43,7 +45,10 @@ class PrivateMemory {
   std::string parent_;         // empty unless its pages have to be looked at too
   std::vector<Probe> probes_;  // those that this pass has yet to read
   double sum_ = 0;
-  std::optional<uint64_t> bytes_;
+  uint64_t anonymous_ = 0, anonymous_at_start_ = 0;  // now, and as this pass began
+  std::optional<uint64_t> first_anonymous_;
+  // The anonymous memory that is still the parent's, by the latest pass and by the first.
+  std::optional<uint64_t> inherited_, first_inherited_;
 };
 
 }  // namespace shmpool

@@ -4,10 +4,12 @@ The mechanism is in csrc/sweep. This hands a loader's shared copy down to its wo
 other process, so that the copy's memory goes when they do.
 """
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 
 from .. import _core
 from .._base.interrupts import is_interrupt
@@ -26,9 +28,10 @@ class _Forks(threading.local):
 
 
 _forks = _Forks()
+_starting = weakref.WeakKeyDictionary[object, Offer]()  # the loaders with more workers to start
 
 
-def make_offer(workers: int) -> Offer:
+def _make_offer(workers: int) -> Offer:
     if workers < 2:
         return None
     if "t" in sys.abiflags:
@@ -46,8 +49,16 @@ def make_offer(workers: int) -> Offer:
         return str(error)
 
 
-def offer_to_next_fork(offer: Offer) -> None:
-    _forks.offer = offer
+@contextlib.contextmanager
+def forking_a_worker(loader: object, worker_id: int, workers: int) -> Iterator[None]:
+    """The trainer keeps a loader's shared copy only until the last worker has started."""
+    _forks.offer = _starting.pop(loader, None) or _make_offer(workers)
+    try:
+        yield
+        if worker_id + 1 < workers:
+            _starting[loader] = _forks.offer
+    finally:
+        _forks.offer = None
 
 
 class Sweeps:
@@ -89,15 +100,12 @@ class Sweeps:
         self._log(f"Workers may keep the pages of the dataset that they copy: {obstacle}.")
 
 
-def _after_fork_in_parent() -> None:
-    _forks.offer = None
-
-
 def _after_fork_in_child() -> None:
     _forks.offer, _forks.inherited = None, _forks.offer
+    _starting.clear()
     if Sweeps.latest is not None:  # a worker's own fork does not sweep, nor keep the copy
         Sweeps.latest.sweeper = None
         Sweeps.latest = None
 
 
-os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -43,7 +43,8 @@ def _around_start(process: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if method == "fork":
                 generators.import_numpy_random()
-                sweeping.offer_to_next_fork(_sweep_offer(session, arguments))
+                workers = arguments.get("num_workers", 0)
+                stack.enter_context(sweeping.forking_a_worker(session, worker_id, workers))
                 stack.enter_context(collector.forking_a_worker())
             elif patching.applied.get("launch"):
                 if method == "forkserver":
@@ -53,11 +54,10 @@ def _around_start(process: Any) -> Iterator[None]:
             process._args = session.config, loop, arguments
             yield
     except BaseException:  # its traceback keeps the process, which must not keep the dataset's copy
-        session.snapshots = session.sweep_offer = None
+        session.snapshots = None
         process._args, arguments = (), {}
         raise
     finally:
-        sweeping.offer_to_next_fork(None)
         del process._config["shmpool_worker"]
 
 
@@ -111,14 +111,6 @@ def _snapshots(session: LoaderSession, arguments: dict[str, Any]) -> snapshot.Se
     series = session.snapshots or snapshot.Series(workers)
     session.snapshots = series if arguments["worker_id"] + 1 < workers else None
     return series
-
-
-def _sweep_offer(session: LoaderSession, arguments: dict[str, Any]) -> sweeping.Offer:
-    """The session keeps it only until its last worker has started."""
-    workers = arguments.get("num_workers", 0)
-    offer = session.sweep_offer or sweeping.make_offer(workers)
-    session.sweep_offer = offer if arguments["worker_id"] + 1 < workers else None
-    return offer
 
 
 processes.around_start.append(_around_start)

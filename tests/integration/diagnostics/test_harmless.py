@@ -4,6 +4,7 @@ import ctypes
 import errno
 import gc
 import os
+import select
 import signal
 import socket
 import struct
@@ -24,6 +25,8 @@ from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 
 LIBC = ctypes.CDLL(None, use_errno=True)
+
+IN_OPEN = 0x20
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
@@ -123,19 +126,23 @@ def test_loop_opens_no_file_while_it_runs():
     ("diagnose", "expected"), [("on", {"maps", "pagemap", "schedstat"}), ("off", set())]
 )
 def test_workers_read_the_kernels_files_only_for_diagnosis(diagnose, expected, monkeypatch):
-    def note(event, arguments):
-        if event == "open" and str(arguments[0]).startswith("/proc/"):
-            opened.add(os.path.basename(arguments[0]))
+    def watch(_):
+        """The kernel reports each opening, whether Python or the extension does it."""
+        libc = ctypes.CDLL(None)
+        for name, folder in ("maps", ""), ("pagemap", ""), ("schedstat", f"task/{os.getpid()}/"):
+            watches[name] = libc.inotify_init1(0)
+            path = f"/proc/self/{folder}{name}".encode()
+            assert libc.inotify_add_watch(watches[name], path, IN_OPEN) > 0
 
     def grow(_):
         time.sleep(0.03)
         kept.append(b"x" * (2 * MIB))
-        return opened & {"maps", "pagemap", "schedstat"}
+        return {name for name, fd in watches.items() if select.select([fd], [], [], 0)[0]}
 
-    opened, kept = set(), []
+    watches, kept = {}, []
     monkeypatch.setenv("SHMPOOL_DIAGNOSE", diagnose)
     shmpool.enable(size="4MiB")
-    *_, last = items(grow, 40, worker_init_fn=lambda _: sys.addaudithook(note))
+    *_, last = items(grow, 40, worker_init_fn=watch)
     assert last == expected
 
 

@@ -99,6 +99,7 @@ def test_epochs_that_write_to_arrays_and_fork_get_right_batches_and_no_more_mapp
     def pool_mappings():
         return sum("memfd:shmpool" in each.path for each in psutil.Process().memory_maps(False))
 
+    shmpool.enable(size="32MiB")  # A pool that grew in a later epoch would need another mapping.
     arrays = items(
         ragged_array, 12, num_workers=2, multiprocessing_context=start, persistent_workers=True
     )

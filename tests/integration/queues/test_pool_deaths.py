@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import json
 import multiprocessing
 import multiprocessing.pool
 import os
@@ -34,6 +35,13 @@ def abort():
 
 
 def warnings_after(*tasks, context=FORK):
+    """In a new process, since one that has warned of many deaths warns of fewer."""
+    return json.loads(
+        in_fork(lambda: print(json.dumps(end_processes(tasks, context)))).splitlines()[-1]
+    )
+
+
+def end_processes(tasks, context):
     """Each task ends its process. The Pool goes on, and the task's result never comes."""
     shmpool.enable(size="4MiB")
     with Warnings() as warnings, context.Pool(2) as pool:

@@ -57,7 +57,9 @@ def read_a_truncated_file(_):
     ("crash", "method", "meaning"),
     [
         (read_address_zero, "fork", "segmentation fault is usually"),
-        (read_address_zero, "forkserver", "segmentation fault is usually"),
+        pytest.param(
+            read_address_zero, "forkserver", "segmentation fault is usually", marks=pytest.mark.long
+        ),
         (abort, "spawn", "failed an assertion"),
         (read_a_truncated_file, "fork", r"truncated.*\n/dev/shm has .* in use of"),
     ],

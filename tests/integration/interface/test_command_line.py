@@ -30,9 +30,11 @@ def test_doctor_reports_the_limits_and_settings_in_force():
     ("env", "status", "words"),
     [
         ({"SHMPOOL_SIZE": "lots"}, 1, "SHMPOOL_SIZE='lots'"),
-        ({"SHMPOOL_SIZE": "900t"}, 1, "could not reserve"),
-        ({"SHMPOOL_MAX_SIZE": "1k"}, 1, "max_size=1 KiB"),
-        ({"SHMPOOL_DIR": "/proc"}, 1, "could not create a file in /proc"),
+        pytest.param({"SHMPOOL_SIZE": "900t"}, 1, "could not reserve", marks=pytest.mark.long),
+        pytest.param({"SHMPOOL_MAX_SIZE": "1k"}, 1, "max_size=1 KiB", marks=pytest.mark.long),
+        pytest.param(
+            {"SHMPOOL_DIR": "/proc"}, 1, "could not create a file in /proc", marks=pytest.mark.long
+        ),
         ({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, 0, "SHMPOOL=1 alone does not turn it on"),
     ],
 )

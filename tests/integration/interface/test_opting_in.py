@@ -7,10 +7,10 @@ import torch
 from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
 
 import shmpool
+from carriers import methods
 from support import (
     HELPERS,
     MIB,
-    START_METHODS,
     Numbered,
     call,
     check,
@@ -26,13 +26,16 @@ pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
 
 @pytest.mark.parametrize(
-    ("method", "value"), [("fork", "1"), ("spawn", " True "), ("forkserver", "ON")]
+    ("method", "value"),
+    [("fork", "1"), pytest.param("spawn", " True ", marks=pytest.mark.long), ("forkserver", "ON")],
 )
 def test_variable_alone_is_enough_and_prints_nothing(method, value):
     assert python(PLAIN, method, env={"SHMPOOL": value}) == ("shmpool True\n", "")
 
 
-@pytest.mark.parametrize("env", [{}, {"SHMPOOL": ""}, {"SHMPOOL": " Off"}])
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param({"SHMPOOL": ""}, marks=pytest.mark.long), {"SHMPOOL": " Off"}]
+)
 def test_without_opting_in_the_package_is_not_even_imported(env):
     code = "import sys, torch.multiprocessing as mp"
     code += "; print('shmpool' in sys.modules, mp.get_all_sharing_strategies())"
@@ -40,14 +43,24 @@ def test_without_opting_in_the_package_is_not_even_imported(env):
     assert out.startswith("False") and "shmpool" not in out
 
 
-@pytest.mark.parametrize("imports", ["torch, shmpool", "shmpool, torch"])
-@pytest.mark.parametrize(("value", "strategy"), [("1", "shmpool"), ("0", "file_descriptor")])
+@pytest.mark.parametrize(
+    ("imports", "value", "strategy"),
+    [
+        ("shmpool, torch", "1", "shmpool"),
+        ("torch, shmpool", "0", "file_descriptor"),
+        pytest.param("torch, shmpool", "1", "shmpool", marks=pytest.mark.long),
+        pytest.param("shmpool, torch", "0", "file_descriptor", marks=pytest.mark.long),
+    ],
+)
 def test_importing_reserves_nothing(imports, value, strategy):
     code = f"import {imports}; print(torch.multiprocessing.get_sharing_strategy(), shmpool.stats())"
     assert python("-c", code, env={"SHMPOOL": value})[0] == f"{strategy} {shmpool.Stats()}\n"
 
 
-@pytest.mark.parametrize(("name", "value"), [("SHMPOOL", "maybe"), ("SHMPOOL_SIZE", "huge")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("SHMPOOL", "maybe"), pytest.param("SHMPOOL_SIZE", "huge", marks=pytest.mark.long)],
+)
 def test_bad_variable_fails_the_first_loader_and_not_the_import(name, value):
     _, err = python(PLAIN, "fork", env={"SHMPOOL": "1", name: value}, status=1)
     assert "check_epoch" in err and f"ValueError: shmpool: {name}='{value}'" in err
@@ -75,7 +88,7 @@ def ask_child(method):
     return results.get()
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", methods("forkserver"))
 def test_children_get_the_strategy_and_the_settings_of_the_moment(method):
     assert ask_child(method)[0] == "file_descriptor"
     shmpool.enable(size="3MiB")

@@ -36,7 +36,12 @@ class Stream(IterableDataset):
 
 @pytest.mark.parametrize(
     ("persistent", "method"),
-    [(False, "fork"), (True, "fork"), (True, "spawn"), (False, "forkserver")],
+    [
+        (False, "fork"),
+        (True, "fork"),
+        pytest.param(True, "spawn", marks=pytest.mark.long),
+        (False, "forkserver"),
+    ],
 )
 def test_map_and_iterable_loaders_run_side_by_side(method, persistent):
     options = {"multiprocessing_context": method, "persistent_workers": persistent}

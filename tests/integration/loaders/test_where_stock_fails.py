@@ -32,7 +32,12 @@ ON = {"SHMPOOL": "1"}
 
 @pytest.mark.parametrize(
     ("collate", "method"),
-    [("default", "fork"), ("custom", "fork"), ("default", "spawn"), ("custom", "forkserver")],
+    [
+        ("default", "fork"),
+        pytest.param("custom", "fork", marks=pytest.mark.long),
+        pytest.param("default", "spawn", marks=pytest.mark.long),
+        ("custom", "forkserver"),
+    ],
 )
 def test_38_mb_batches_pass_a_64_mb_dev_shm(method, collate):
     out, _ = python(PLAIN, method, HALF_A_BATCH, collate, env=ON, within=small_shm())
@@ -43,7 +48,7 @@ def test_38_mb_batches_pass_a_64_mb_dev_shm(method, collate):
     ("collate", "size", "request_"),
     [
         ("default", "8m", "allocate 36.8 MiB"),
-        ("custom", "8m", "allocate 36.8 MiB"),
+        pytest.param("custom", "8m", "allocate 36.8 MiB", marks=pytest.mark.long),
         ("default", "", "reserve 64 MiB"),
     ],
 )
@@ -146,7 +151,9 @@ def leave_early_as_rank(_rank, times):
     leave_early(times)
 
 
-@pytest.mark.parametrize("leave", [leave_early, leave_early_in_ranks])
+@pytest.mark.parametrize(
+    "leave", [leave_early, pytest.param(leave_early_in_ranks, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize(
     "times", [2, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3000)])]
 )

@@ -232,6 +232,6 @@ def interrupt_at_random(persistent):
     print(shmpool.stats().used_bytes)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [pytest.param(False, marks=pytest.mark.long), True])
 def test_ctrl_c_at_any_point_leaves_batches_intact_and_no_leak(persistent):
     assert call(interrupt_at_random, persistent)[0] == "0\n"

@@ -135,7 +135,7 @@ def test_globals_are_finalized_at_exit_and_may_still_send():
 
 
 @pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
-@pytest.mark.parametrize("switch", ["0", "1"])
+@pytest.mark.parametrize("switch", [pytest.param("0", marks=pytest.mark.long), "1"])
 def test_finalizer_may_put_at_exit_on_a_queue_that_has_needed_no_feeder(kind, switch):
     """No thread can start by then. TorchRL's collectors do this."""
     code = f"""if True:

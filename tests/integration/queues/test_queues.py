@@ -94,7 +94,7 @@ def send_and_end(ends, killed):
         ("fork", False),
         ("fork", True),
         ("spawn", True),
-        ("forkserver", False),
+        pytest.param("forkserver", False, marks=pytest.mark.long),
         pytest.param("spawn", False, marks=pytest.mark.long),
         pytest.param("forkserver", True, marks=pytest.mark.long),
     ],

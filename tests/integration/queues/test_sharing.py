@@ -39,7 +39,7 @@ from carriers import (
     send,
     too_large,
 )
-from support import MIB, START_METHODS, call, check_epoch, items, loader, pattern, python
+from support import MIB, call, check_epoch, items, loader, pattern, python
 
 
 def increment_all(argument, model, ends):
@@ -49,7 +49,7 @@ def increment_all(argument, model, ends):
         receive(end).add_(1)
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", methods("forkserver"))
 def test_arguments_modules_and_every_channel_write_through(pool, method):
     context = mp.get_context(method)
     argument, model = pattern(1), nn.Linear(4, 4).share_memory()
@@ -112,7 +112,7 @@ class Rows(torch.utils.data.Dataset):
 
 
 @moves_in_place
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", methods("forkserver")[1:])
 def test_dataset_of_thousands_of_tensors_reaches_new_workers_with_no_file_for_each(pool, method):
     rows = Rows(3000)
     with no_file_for_each_tensor():
@@ -142,7 +142,7 @@ class Epoch:
         return self.number.item(), self.number
 
 
-@pytest.mark.parametrize("method", methods("spawn"))
+@pytest.mark.parametrize("method", methods("forkserver"))
 def test_persistent_worker_sees_writes_and_a_shared_tensor_is_never_copied(pool, method):
     epoch = Epoch()
     batches = items(epoch, persistent_workers=True, multiprocessing_context=method)

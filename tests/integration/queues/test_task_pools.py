@@ -61,7 +61,7 @@ def test_arguments_and_results_write_through_and_a_batch_never_moves(pool, kind)
 
 
 @moves_in_place
-@pytest.mark.parametrize("method", methods("spawn"))
+@pytest.mark.parametrize("method", methods())
 def test_pool_returns_thousands_of_results_with_no_file_for_each(pool, method):
     argument = pattern(1)
     with no_file_for_each_tensor(), mp.get_context(method).Pool(1) as processes:

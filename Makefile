@@ -60,7 +60,7 @@ AREAS := $(wildcard tests/integration/*/) tests/unit/ tests/native/
 AREA_FOLDER = $(or $(filter %/$(AREA)/,$(AREAS)),\
   $(error AREA=$(AREA) is none of: $(filter-out __pycache__,$(notdir $(AREAS:/=)))))
 quick: lint-python $(VENV)/.extra-test
-	$(BIN)/python $(PYTEST) $(if $(AREA),$(AREA_FOLDER),tests/unit tests/integration --one-in 5)
+	$(BIN)/python $(PYTEST) $(if $(AREA),$(AREA_FOLDER),tests/unit tests/integration --one-in 7)
 
 test: $(VENV)/.extra-test
 	$(BIN)/python $(PYTEST)

@@ -33,7 +33,8 @@ LIBC = ctypes.CDLL(None)
 
 
 def given_back():
-    return getattr(Sweeps.latest.sweeper, "given_back", 0)
+    """On stock, no process has sweeps."""
+    return getattr(Sweeps.latest and Sweeps.latest.sweeper, "given_back", 0)
 
 
 def content(index):
@@ -93,7 +94,7 @@ class Reads(IterableDataset):
             "grown": grown,
             "shared": shared,
             "given_back": given_back(),
-            "obstacle": Sweeps.latest.obstacle,
+            "obstacle": Sweeps.latest and Sweeps.latest.obstacle,
             **{
                 name: probed(name)
                 for name in ("sweeps", "changed_by_sweeps", "checked_bytes", "writes")

@@ -94,7 +94,7 @@ def test_collected_arrays_hold_a_bounded_part_of_the_pool_and_no_descriptor():
     assert psutil.Process().num_fds() < descriptors + 16
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_epochs_that_write_to_arrays_and_fork_get_right_batches_and_no_more_mappings(start):
     def pool_mappings():
         return sum("memfd:shmpool" in each.path for each in psutil.Process().memory_maps(False))

@@ -117,7 +117,7 @@ aarch64: $(VENV)/.extra-test $(VENV)/.extra-lint
 # is discarded, so the native tests are built outside.
 RUNSC ?= runsc
 IN_GVISOR = $(RUNSC) --root=$(abspath build/runsc) --network=none --ignore-cgroups --rootless do
-GVISOR_TESTS := loaders contents collates queues values task_pools address_space
+GVISOR_TESTS := loaders contents collates queues values backlogs task_pools address_space
 gvisor: $(VENV)/.extra-test
 	$(RUNSC) --version
 	$(BIN)/cmake -S tests/native -B build/native

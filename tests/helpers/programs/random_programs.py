@@ -11,7 +11,6 @@ import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
-import fcntl
 import functools
 import gc
 import io
@@ -20,6 +19,7 @@ import os
 import pickle
 import random
 import sys
+import tempfile
 import threading
 import warnings
 import weakref
@@ -35,8 +35,7 @@ LIBC.malloc.restype = ctypes.c_void_p
 # used in place, and a copy that lets go of the GIL.
 THRESHOLDS = [size // 4 for size in (1 << 10, 16 << 10, 64 << 10, 96 << 10, 256 << 10, 1 << 20)]
 STEPS = 4
-CALLS = os.memfd_create("calls")
-fcntl.fcntl(CALLS, fcntl.F_SETFL, os.O_APPEND)
+CALLS = os.open(tempfile.gettempdir(), os.O_TMPFILE | os.O_RDWR | os.O_APPEND)
 DRAWS = random.Random(0)
 SENDING = threading.Lock()
 

@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "interpreter/follower.h"
 #include "interpreter/forks.h"
+#include "interpreter/sample_timer.h"
 #include "interpreter/stacks.h"
 #include "pool/snapshot.h"
 #include "worker_memory/allocator.h"
@@ -24,6 +25,9 @@ void bind_members(const py::module_& module) {
   const auto ask_for_stack = [](Member& self) {
     if (self.stack_request != StackRequest::kWaitsForGil) self.stack_request = StackRequest::kMade;
   };
+  py::class_<SampleTimer>(module, "SampleTimer")
+      .def(py::init())
+      .def("end_batch", &SampleTimer::end_batch);
   py::class_<Member>(module, "Member")
       .def("note", note)
       .def("follow", &follow)

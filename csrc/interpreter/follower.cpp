@@ -1,5 +1,7 @@
 #include "interpreter/follower.h"
 
+#include "interpreter/sample_timer.h"
+
 namespace shmpool {
 namespace {
 
@@ -8,12 +10,16 @@ struct Follower {
   PyObject* source;
   PyObject* owner;  // keeps the member mapped
   Member* member;
+  PyObject* timer_owner;
+  SampleTimer* timer;
   int64_t position;
 
   static PyObject* next(PyObject* object) {
     auto& self = *reinterpret_cast<Follower*>(object);
+    if (self.position >= 0) self.timer->step(self.position);
     PyObject* const item = PyIter_Next(self.source);
     self.member->position.store(item != nullptr ? self.position++ : -1, std::memory_order_relaxed);
+    if (item == nullptr) self.position = -1;
     return item;
   }
 
@@ -22,6 +28,7 @@ struct Follower {
     PyTypeObject* const type = Py_TYPE(object);
     Py_DECREF(self.source);
     Py_DECREF(self.owner);
+    Py_DECREF(self.timer_owner);
     type->tp_free(object);
     Py_DECREF(type);
   }
@@ -45,16 +52,19 @@ struct Follower {
 
 }  // namespace
 
-py::object follow(py::object member, py::iterator source) {
+py::object follow(py::object member, py::object timer, py::iterator source) {
   static PyTypeObject* type =
       nullptr;  // the GIL guards it, and a static's own guard could deadlock
   if (type == nullptr) type = Follower::make_type();
   auto& entry = member.cast<Member&>();
+  auto& sample_timer = timer.cast<SampleTimer&>();
   auto* const follower = PyObject_New(Follower, type);
   if (follower == nullptr) throw py::error_already_set();
   follower->source = source.release().ptr();
   follower->owner = member.release().ptr();
   follower->member = &entry;
+  follower->timer_owner = timer.release().ptr();
+  follower->timer = &sample_timer;
   follower->position = 0;
   return py::reinterpret_steal<py::object>(&follower->base);
 }

@@ -1,5 +1,5 @@
-// An iterator that shows in a member's entry how far it has got. It is written against the C API,
-// since a step through pybind11 would cost as much as reading a small sample.
+// An iterator that shows in a member's entry how far it has got, and times each step. It is written
+// against the C API, since a step through pybind11 would cost as much as reading a small sample.
 // Locking: the GIL.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace shmpool {
 
-// `member` is the Python object of a Member.
-py::object follow(py::object member, py::iterator source);
+// `member` and `timer` are the Python objects of a Member and a SampleTimer.
+py::object follow(py::object member, py::object timer, py::iterator source);
 
 }  // namespace shmpool

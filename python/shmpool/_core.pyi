@@ -75,6 +75,11 @@ class PoolStats:
     allocations: int
 
 @final
+class SampleTimer:
+    def __init__(self) -> None: ...
+    def end_batch(self, took: int, /) -> tuple[int, int, int, int]: ...
+
+@final
 class Member:
     activity: int
     batch: int
@@ -82,7 +87,7 @@ class Member:
     pid: int
     position: int
     stack_request: int
-    def follow(self, indices: Iterator[Any], /) -> Iterator[Any]: ...
+    def follow(self, timer: SampleTimer, indices: Iterator[Any], /) -> Iterator[Any]: ...
     def ask_for_stack(self) -> None: ...
     slot: int
     def note(self, activity: int, batch: int, /) -> int: ...

@@ -1,5 +1,6 @@
 """Settings, from arguments and variables."""
 
+import contextlib
 import difflib
 import functools
 import logging
@@ -20,6 +21,7 @@ VARIABLES = (
     "SHMPOOL_MEMORY_CHECK",
     "SHMPOOL_DIAGNOSE",
     "SHMPOOL_QUEUES",
+    "SHMPOOL_TRACE",
 )
 _LARGEST_SIZE = 1 << 60
 OFF = ("", "0", "false", "no", "off")
@@ -37,6 +39,7 @@ class Settings(NamedTuple):
     diagnose: bool
     size_is_default: bool
     queues: bool
+    trace: str | None
 
 
 def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
@@ -77,7 +80,19 @@ def read(size: object = None, max_size: object = None, directory: object = None)
         diagnose=switch("SHMPOOL_DIAGNOSE", default=True),
         size_is_default=size is None,
         queues=switch("SHMPOOL_QUEUES", default=True),
+        trace=trace_path(),
     )
+
+
+def trace_path() -> str | None:
+    """Whether it can be written is found out later, since that must not stop the job."""
+    value = variable("SHMPOOL_TRACE")
+    if value.lower() in OFF:
+        return None
+    path = "shmpool-trace.json" if value.lower() in _ON else os.path.expanduser(value)
+    with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+        path = os.path.join(os.getcwd(), path)
+    return path
 
 
 def variable(name: str) -> str:

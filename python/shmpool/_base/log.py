@@ -58,8 +58,12 @@ def report_pool(pool: _core.Pool, settings: Settings) -> None:
 
 
 def process_name() -> str:
-    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")
+    return f"shmpool (rank {number})" if (number := rank()) else "shmpool"
+
+
+def rank() -> str | None:
+    """This process's, if it is one rank of a job."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        rank = str(distributed.get_rank())
-    return f"shmpool (rank {rank})" if rank else "shmpool"
+        return str(distributed.get_rank())
+    return os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK")

@@ -83,6 +83,7 @@ def render(report: dict[str, Any]) -> str:
                 + ("" if x["diagnose"] else ", diagnosis off")
                 + ("" if x["queues"] else ", queues off")
                 + ("" if x["worker_cache"] is None else f", worker cache {size(x['worker_cache'])}")
+                + ("" if x["trace"] is None else f", trace to {x['trace']}")
             ),
         ),
         "SHMPOOL=1": "takes effect" if report["variable_takes_effect"] else "has no effect",
@@ -132,7 +133,8 @@ def _limit(kind: int) -> int | None:
 
 
 def _send_a_batch() -> dict[str, Any]:
-    environment = os.environ | {"SHMPOOL": "1"}
+    # The probe's loader must not write over the trace of a real job.
+    environment = os.environ | {"SHMPOOL": "1", "SHMPOOL_TRACE": ""}
     command = [sys.executable, "-c", _PROBE]
     try:
         run = subprocess.run(

@@ -1,7 +1,7 @@
-"""What a worker is doing, which it notes in the pool's header, and what its batches have cost."""
+"""What a worker is doing, which it notes in the pool's header, and its totals for an epoch."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Activity(enum.IntEnum):
@@ -23,6 +23,11 @@ _WORDS = {
 }
 
 
+Span = tuple[int, int, int]  # an Activity, and when it began and ended
+# A batch's number, its spans, and its slowest sample's time and index.
+Timeline = tuple[int, list[Span], int, int | str | None]
+
+
 class WorkerTotals(NamedTuple):
     """One worker's totals for the epoch so far. They come with each of its batches."""
 
@@ -38,6 +43,21 @@ class WorkerTotals(NamedTuple):
     grown_bytes: int  # of private memory, since an early moment of the worker's life
     given_back_bytes: int  # of pages that the worker had copied by reading them
     vitals: bytes  # packed Vitals, which change far less often than batches come
+    warmup_ns: int  # by which its first sample outlasted the mean of the others
+    outlier_ns: int  # in later samples that took many times that mean
+    slowest_ns: int  # of one sample
+    slowest_index: int | str | None
+    timeline: Timeline | None  # of this batch alone, if there is a trace
+
+
+def plain_index(index: Any) -> int | str | None:
+    """A sample's index as a number or a text, or None if that would run the program's code."""
+    kind = type(index)
+    if kind.__module__ in ("numpy", "torch") and getattr(index, "ndim", None) == 0:
+        index = index.item()
+    elif kind is tuple and all(type(each) in (int, float, str) for each in index):
+        index = repr(index)
+    return index if type(index) is int else index[:200] if type(index) is str else None
 
 
 def describe(activity: int) -> str:

@@ -4,15 +4,15 @@ Classes are patched in place, because libraries keep references to them and subc
 """
 
 import sys
+from time import monotonic
 from typing import Any
 
 from torch.utils.data import _utils
 
-from .._base import log, patching, private_names
+from .._base import patching, private_names
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
-from .._diagnostics.epochs import account
-from .._diagnostics.epochs.account import Epochs
+from .._diagnostics.epochs.account import ATTRIBUTE, Epochs
 from . import registry
 from .receiver import BatchReceiver
 from .session import LoaderSession
@@ -47,13 +47,13 @@ def patch_init(original: Function) -> Function:
     """Decides, once for each iterator, whether it uses the pool."""
 
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        began = monotonic()
         original(self, loader, *args, **kwargs)
         if runtime.choice.on:  # another thread may switch it while the workers are starting
-            Epochs.attach(self, loader)
+            # Of the original, only iter(sampler) can take long.
+            Epochs(self, loader, began).note_sampler(began)
             if self._num_workers > 0:
                 registry.add(self)
-            elif not runtime.in_worker:
-                log.at_exit(account.log_if_pool_is_unused, priority=1)
 
     return __init__
 
@@ -67,9 +67,28 @@ def patch_reset(original: Function) -> Function:
             session.begin_epoch()
         elif self._num_workers > 0 and registry.has(self):
             runtime.warn_once("unknown worker", lambda: _UNKNOWN_WORKER)
+        began = monotonic()
         original(self, *args, **kwargs)
+        if (epochs := Epochs.of(self)) is not None:
+            epochs.note_sampler(began)
 
     return _reset
+
+
+@patch("loader", _BASE + "._next_index")
+def patch_next_index(original: Function) -> Function:
+    """Notes how long the sampler takes."""
+
+    # The sampler's iterator is not wrapped instead, because torchdata saves and restores it.
+    def _next_index(self: Any) -> Any:
+        began = monotonic()
+        try:
+            return original(self)
+        finally:
+            if (epochs := getattr(self, ATTRIBUTE, None)) is not None:
+                epochs.note_sampler(began)
+
+    return _next_index
 
 
 @patch("loader", _BASE + ".__next__")
@@ -77,7 +96,7 @@ def patch_next(original: Function) -> Function:
     """Notes how long the loop waits."""
 
     def __next__(self: Any) -> Any:
-        epochs = Epochs.of(self)
+        epochs = getattr(self, ATTRIBUTE, None)
         return original(self) if epochs is None else epochs.next(original, self)
 
     return __next__

@@ -25,7 +25,7 @@ _HEADER = struct.Struct("<II?")  # the worker, the packet's place in its record,
 class Sent(NamedTuple):
     index: int | None  # type: ignore[assignment]  # None if the worker is answering a command
     message: tuple[Any, ...] | bytes  # the fields of a Message, or a short pickle with no views
-    cost: tuple[Any, ...]  # the fields of a Cost
+    totals: tuple[Any, ...]  # the fields of a WorkerTotals
 
 
 class Failed(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import pickle
 import queue
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -15,6 +15,7 @@ from .._base.interrupts import is_interrupt
 from .._base.runtime import runtime
 from .._codec import messages
 from .._diagnostics.activity import WorkerTotals
+from .._diagnostics.epochs.account import Epochs
 from . import protocol
 from .backpressure import Backpressure
 from .worker_config import WorkerConfig
@@ -24,12 +25,16 @@ TICK = 0.1  # seconds between looks at the workers, while there is nothing to re
 
 class BatchReceiver:
     def __init__(
-        self, reader: protocol.Reader, config: WorkerConfig, backpressure: Backpressure
+        self,
+        reader: protocol.Reader,
+        config: WorkerConfig,
+        backpressure: Backpressure,
+        epochs: Epochs,
     ) -> None:
         self._reader, self._config, self._backpressure = reader, config, backpressure
         self._own: collections.deque[Any] = collections.deque()
         self._delivery: messages.Delivery | None = None  # of the reader's next record
-        self.on_cost: Callable[[int, WorkerTotals], None] = lambda _worker_id, _cost: None
+        self._epochs = epochs
         self.yet_to_resume: set[int] = set()  # workers that still send an earlier epoch's batches
         self.found_empty_at = 0.0
         self.pin_error: BaseException | None = None
@@ -99,7 +104,7 @@ class BatchReceiver:
         A signal handler's exception does get through, and leaves the record for the next call.
         """
         failure: Any = None
-        item = None
+        item, began = None, time.monotonic()
         try:
             item = self._open(record)
         except Exception as error:
@@ -123,7 +128,8 @@ class BatchReceiver:
             if is_wanted:
                 self._backpressure.note_delivery(record.index, delivery.unpacker)
         if is_wanted and type(record) is protocol.Sent:
-            self.on_cost(worker_id, WorkerTotals(*record.cost))
+            totals = WorkerTotals._make(record.totals)
+            self._epochs.note_arrival(worker_id, totals, time.monotonic() - began)
         if failure is None:
             return item
         if record.index is None:

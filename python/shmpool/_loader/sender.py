@@ -76,7 +76,7 @@ class BatchSender:
         if index is not None:
             self.role.sizes.append(0 if isinstance(encoded, bytes) else encoded.size())
         if isinstance(encoded, bytes):
-            self._send(protocol.Sent(index, encoded, self.meter.cost(0, 0, len(encoded))))
+            self._send(protocol.Sent(index, encoded, self.meter.totals(0, 0, len(encoded))))
         elif self._fill_or_fail(encoded, index):
             self._packed = _Packed(index, encoded)
 
@@ -93,8 +93,8 @@ class BatchSender:
             self._fail(index, self._wrapper())
             return
         uncopied = packer.uncopied_bytes + packer.shared_bytes
-        cost = self.meter.cost(uncopied, packer.copied_bytes, packer.pickled_bytes)
-        self._send(protocol.Sent(index, tuple(message), cost))
+        totals = self.meter.totals(uncopied, packer.copied_bytes, packer.pickled_bytes)
+        self._send(protocol.Sent(index, tuple(message), totals))
 
     def remark(self, text: str) -> None:
         self._write(protocol.Remark(text))

@@ -14,6 +14,7 @@ from .. import _core
 from .._base.config import Settings
 from .._base.interrupts import ignoring
 from .._base.runtime import runtime
+from .._diagnostics.epochs import trace
 from .._diagnostics.epochs.account import Epochs
 from .._diagnostics.failures import deaths, stalls
 from .._diagnostics.failures.memory_warnings import MemoryWarnings
@@ -33,7 +34,7 @@ class LoaderSession:
     """Nothing in it refers to the iterator strongly, whose deletion is what ends the workers."""
 
     def __init__(self, iterator: Any, pool: _core.Pool, settings: Settings, with_state: bool):
-        self._epochs = Epochs.of(iterator) or Epochs.attach(iterator, None)
+        self._epochs = Epochs.of(iterator) or Epochs(iterator, None, time.monotonic())
         self._iterator = weakref.ref(iterator)
         self.group = WorkerGroup(
             pool, settings.diagnose, self._epochs, _pids_of_all_workers, iterator._dataset
@@ -54,8 +55,7 @@ class LoaderSession:
             with_state=with_state,
         )
         self.backpressure = Backpressure(self.group, settings, iterator)
-        self.receiver = BatchReceiver(reader, self.config, self.backpressure)
-        self.receiver.on_cost = self._epochs.costs.__setitem__
+        self.receiver = BatchReceiver(reader, self.config, self.backpressure, self._epochs)
         self._memory_warnings = MemoryWarnings(self.group) if settings.diagnose else None
         self._pid = os.getpid()
         self._results = 0
@@ -63,8 +63,6 @@ class LoaderSession:
         self.snapshots: Series | None = None  # of the dataset, while workers are being started
         self.sweep_offer: sweeping.Offer = None  # likewise
         self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
-        if settings.log:
-            self._epochs.log()
         iterator._worker_result_queue = self.receiver
         iterator._workers_done_event = self.config.done
         setattr(iterator, registry.SESSION, self)
@@ -76,7 +74,7 @@ class LoaderSession:
     def begin_epoch(self) -> None:
         if self.group.tasks:
             self.receiver.resume(self.group.workers)
-            self._epochs.begin()
+            self._epochs.begin(time.monotonic())
         else:
             self._remember_tasks(self._iterator())
 
@@ -119,6 +117,7 @@ class LoaderSession:
             else:
                 self._results += 1
                 return True, result
+            trace.flush()  # a job that hangs here will be killed
             all_awaited = self._awaited(iterator)
             dead = [
                 awaited
@@ -161,11 +160,11 @@ class LoaderSession:
         return [each for each in self.readers.unfinished() if self.group.workers[each].is_alive()]
 
     def _remember_tasks(self, iterator: Any) -> None:
-        queues, epochs = iterator._index_queues, self._epochs
+        queues = iterator._index_queues
         has_indices = not isinstance(iterator._dataset, IterableDataset)
-        most = epochs.prefetched // len(queues) + 1 if has_indices else 0
+        most = self._epochs.prefetched // len(queues) + 1 if has_indices else 0
         kinds = iterator._auto_collation, self.config.with_state
-        self.group.tasks = [IndexQueue(each, most, *kinds, epochs.note_start) for each in queues]
+        self.group.tasks = [IndexQueue(each, most, *kinds) for each in queues]
         queues[:] = self.group.tasks
 
     def _warn_if_stalled(self, since: float, now: float, all_awaited: list[AwaitedBatch]) -> None:

@@ -16,7 +16,7 @@ from .._base.interrupts import ignoring
 from .._base.runtime import runtime
 from .._diagnostics import activity
 from .._diagnostics.activity import Activity
-from .._diagnostics.epochs.meter import WorkerMeter
+from .._diagnostics.epochs.meter import TracingMeter, WorkerMeter
 from .._diagnostics.failures import deaths, samples
 from . import protocol
 from .sender import BatchSender
@@ -52,7 +52,7 @@ def _serve(config: WorkerConfig, worker_id: int) -> WorkerMeter:
     member = config.pool.serve(config.trainer, config.number, worker_id)
     if config.stacks is not None:
         config.stacks.answer_requests(worker_id, config.pool, member)
-    return WorkerMeter(member, config.settings)
+    return (TracingMeter if config.settings.trace else WorkerMeter)(member, config.settings)
 
 
 def run(config: WorkerConfig, loop: Callable[..., None], arguments: dict[str, Any]) -> None:
@@ -88,6 +88,9 @@ class _Results:
             batch = result[0] if self._with_state else result
             if isinstance(batch, ExceptionWrapper):
                 self._worker.blame(batch)
+            # It is known by its name, since libraries reload torch's module of workers.
+            elif type(batch).__name__ == "_IterableDatasetStopIteration":
+                self._worker.note_end_of_stream()
         self._sender.put(item)
 
     def __getattr__(self, name: str) -> Any:
@@ -100,7 +103,7 @@ class _Worker:
     def __init__(self, config: WorkerConfig, arguments: dict[str, Any]) -> None:
         self.config = config
         self._is_batched = arguments.get("auto_collation", False)
-        self._names_samples = self._follows_samples = False
+        self._is_stream = self._follows_samples = False
         self._task: tuple[int, Any] | None = None  # a batch's number and its indices
         self._collate_fn, self._init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._indices = arguments["index_queue"]
@@ -128,8 +131,9 @@ class _Worker:
         if self._init_fn is not None:
             self._init_fn(worker_id)
         dataset = getattr(get_worker_info(), "dataset", None)
-        self._names_samples = config.settings.diagnose and not isinstance(dataset, IterableDataset)
-        self._follows_samples = self._names_samples and self._is_batched and _reads_in_turn(dataset)
+        self._is_stream = isinstance(dataset, IterableDataset)
+        if config.settings.diagnose and self._is_batched:
+            self._follows_samples = self._is_stream or _reads_in_turn(dataset)
 
     def collate(self, samples: Any) -> Any:
         return self.sender.collate(self._collate_fn, samples)
@@ -147,7 +151,7 @@ class _Worker:
             _core.end_batch()
             self._sweeps.between_batches()
             meter.begin_batch(task[0])
-            return self._follow(task) if self._names_samples else task
+            return self._follow(task) if self.config.settings.diagnose else task
         if task is None:  # the loader ends
             meter.switch(Activity.IDLE)
         else:
@@ -156,20 +160,29 @@ class _Worker:
 
     def blame(self, failure: ExceptionWrapper) -> None:
         """What failed as the worker started is delivered in a batch's place, but has no sample."""
-        if self._task is not None and "in fetch\n" in failure.exc_msg:
+        if self._task is not None and not self._is_stream and "in fetch\n" in failure.exc_msg:
             member = self.sender.meter.member
             which = samples.name(*self._task, self._is_batched, member.position)
             where = activity.describe(member.activity)
             failure.exc_msg += f"shmpool: the worker was {where}, at {which}.\n"
 
+    def note_end_of_stream(self) -> None:
+        if self._has_started:
+            self.sender.meter.has_run_out = True
+
     def _follow(self, task: tuple[int, Any]) -> tuple[int, Any]:
         batch, request = task
         indices = request[0] if self.config.with_state else request
         self._task = batch, indices
+        meter = self.sender.meter
+        if not self._is_batched:
+            meter.indices = (indices,)
+        else:
+            meter.indices = indices if type(indices) is list else ()
         if not self._follows_samples or type(indices) is not list:
             return task
         followed = samples.TrackedIndices(indices)
-        followed.member = self.sender.meter.member
+        followed.member, followed.timer = meter.member, meter.sample_timer
         return batch, (followed, *request[1:]) if self.config.with_state else followed
 
     def __getattr__(self, name: str) -> Any:

@@ -1,5 +1,7 @@
-"""The account of a loader's epochs, for `epoch_report` and for the log."""
+"""The loop's side of a loader's epochs, for `epoch_report`, the log and the trace."""
 
+import dataclasses
+import math
 import os
 import time
 import weakref
@@ -8,17 +10,21 @@ from time import monotonic
 from typing import Any
 
 from ..._base import log
-from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from ..activity import WorkerTotals
-from . import report
+from . import advice, epoch_log, trace
 from .figures import EpochReport, Figures
 
-__all__ = ["EpochReport", "Epochs", "epoch_report", "log_if_pool_is_unused"]
+__all__ = ["EpochReport", "Epochs", "epoch_report"]
 
-_ATTRIBUTE = "_shmpool_epochs"
-_SHORT_EPOCH = 1.0  # seconds; the log sums shorter ones up, until they come to
-_ENOUGH_SHORT_EPOCHS = 10.0
+ATTRIBUTE = "_shmpool_epochs"  # in which an iterator keeps its Epochs
+_SHORTEST_SAMPLER_SPAN = 1e-4  # seconds, for the trace
+
+# By the id of the loader, which need not be hashable, and is not kept alive.
+_latest: dict[int, "Epochs"] = {}
+_running: set["Epochs"] = set()  # those that are logged or traced, and must be ended at exit
+os.register_at_fork(after_in_child=_latest.clear)
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def epoch_report(loader: object) -> EpochReport | None:
@@ -30,66 +36,81 @@ def epoch_report(loader: object) -> EpochReport | None:
     # Accelerate wraps the loader that it prepares.
     for each in (loader, getattr(loader, "base_dataloader", None)):
         if (epochs := _latest.get(id(each))) is not None:
-            return report.of(epochs.figures())
+            figures = epochs.figures()
+            return dataclasses.replace(figures.report, advice=advice.for_epoch(figures))
     return None
-
-
-# By the id of the loader, which need not be hashable, and is not kept alive.
-_latest: dict[int, "Epochs"] = {}
-os.register_at_fork(after_in_child=_latest.clear)
 
 
 class Epochs:
     """Those of one iterator. It refers neither to that nor to its workers, and outlives both."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, iterator: object, loader: Any, began: float) -> None:
+        """Make it with the iterator, which is when the first epoch begins."""
         self._name = type(getattr(loader, "dataset", None)).__name__
         self._workers = getattr(loader, "num_workers", 0)
         self._is_persistent = getattr(loader, "persistent_workers", False)
         self.prefetched = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
-        self.costs: dict[int, WorkerTotals] = {}  # the latest of each worker
+        self.worker_totals: dict[int, WorkerTotals] = {}  # the latest of each worker
         self.need = 0
-        self._is_logged = False
-        self._has_ended = True
-        self.begin()
-
-    @staticmethod
-    def attach(iterator: object, loader: object) -> "Epochs":
-        """Call this as the iterator is made, which is when its first epoch begins."""
-        epochs = Epochs(loader)
-        setattr(iterator, _ATTRIBUTE, epochs)
+        # A loader that a dataset runs in a worker is part of that dataset's time.
+        self._is_logged = not runtime.in_worker and runtime.wants_log()
+        self._trace_path = None if runtime.in_worker else trace.path()
+        self._trace: trace.EpochTrace | None = None
+        self._count, self._has_ended = 0, True
+        self.begin(began)
+        setattr(iterator, ATTRIBUTE, self)
+        if self._workers == 0 and self in _running:
+            # Nothing else tells of an epoch without workers that is left early.
+            weakref.finalize(iterator, self.end).atexit = False
+            if self._is_logged:
+                log.at_exit(epoch_log.say_if_pool_is_unused, priority=1)
         if type(loader).__weakrefoffset__:
             if id(loader) not in _latest:
                 weakref.finalize(loader, _latest.pop, id(loader), None).atexit = False
-            _latest[id(loader)] = epochs
-        return epochs
+            _latest[id(loader)] = self
 
     @staticmethod
     def of(iterator: object) -> "Epochs | None":
-        return getattr(iterator, _ATTRIBUTE, None)
+        return getattr(iterator, ATTRIBUTE, None)
 
-    def log(self) -> None:
-        self._is_logged = True
-        _unreported.running.add(self)
-        log.at_exit(_unreported.flush, priority=1)
-
-    def begin(self) -> None:
+    def begin(self, now: float) -> None:
         self.end()
-        self.costs.clear()
-        self._began = self.requested_at = self._last_call = monotonic()
-        self._batches, self._waited, self._until_first_batch = 0, 0.0, 0.0
+        self.worker_totals.clear()
+        self._began = self.requested_at = self._last_call = now
+        self._count += 1
+        self._batches = 0
+        self._waited = self._sampler = self._receiving = 0.0
+        self._first_batch = self._first_wait = 0.0
         self._cpu_before, self._trainer_cores = time.process_time(), 0.0
-        self._has_ended = False
-        if self._is_logged:
-            self.log()
+        self._report_due = now + epoch_log.FIRST_RUNNING_REPORT if self._is_logged else math.inf
+        self._is_in_iter, self._has_ended = True, False
+        self._chores_due = now
+        if self._trace_path is not None:
+            self._trace = trace.begin_epoch(self._trace_path, self._name, self._workers, now)
+        if self._is_logged or self._trace is not None:
+            _running.add(self)
+            log.at_exit(_end_all, priority=2)
 
-    def note_start(self) -> None:
-        """The loop has been inside ``iter(loader)`` until now."""
-        self._last_call = monotonic()
-        self._waited = self._last_call - self._began
+    def note_sampler(self, began: float) -> None:
+        """The sampler has been running from then until now."""
+        now = monotonic()
+        self._sampler += now - began
+        if self._is_in_iter:  # drawing indices is the last thing that iter(loader) does
+            self._last_call, self._waited = now, now - self._began
+        if self._trace is not None and now - began > _SHORTEST_SAMPLER_SPAN:
+            self._trace.add_span("sampler", began, now)
+
+    def note_arrival(self, worker_id: int, totals: WorkerTotals, receiving: float) -> None:
+        """The pin-memory thread calls this, if there is one."""
+        self.worker_totals[worker_id] = totals
+        self._receiving += receiving
+        if self._trace is not None:
+            self._trace.add_batch(worker_id, totals)
 
     def next(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
         began = self.requested_at = monotonic()
+        if began >= self._chores_due:
+            self._do_chores(began)
         try:
             batch = stock(iterator)
         except StopIteration:
@@ -102,7 +123,9 @@ class Epochs:
         now = self._last_call = monotonic()
         self._waited += now - began
         if self._batches == 0:
-            self._until_first_batch = self._waited
+            self._first_batch, self._first_wait = self._waited, self._waited - self._sampler
+        if self._trace is not None:
+            self._trace.add_span("waiting for data", began, now, self._batches)
         self._batches += 1
         return batch
 
@@ -111,28 +134,53 @@ class Epochs:
         if self._has_ended:
             return
         self._trainer_cores, self._has_ended = self._cores_used(), True
-        if self._is_logged:
-            _unreported.running.discard(self)
-            if self._batches > 0:
-                _unreported.add(self.figures())
+        self._report_due = math.inf
+        if self in _running:  # it is not, in a forked child
+            _running.discard(self)
+            if self._trace is not None:
+                self._trace.end()
+            if self._is_logged and self._batches > 0:
+                epoch_log.add(self.figures())
 
     def prefetched_bytes(self) -> int:
         """About what the running epoch has in flight."""
-        costs = [] if self._has_ended else list(self.costs.copy().values())
-        sent = sum(cost.uncopied_bytes + cost.copied_bytes + cost.pickled_bytes for cost in costs)
-        return int(self.prefetched * sent // max(1, sum(cost.batches for cost in costs)))
+        totals = [] if self._has_ended else list(self.worker_totals.copy().values())
+        sent = sum(each.uncopied_bytes + each.copied_bytes + each.pickled_bytes for each in totals)
+        return int(self.prefetched * sent // max(1, sum(each.batches for each in totals)))
 
     def figures(self) -> Figures:
-        costs = self.costs.copy()  # the pin-memory thread may be adding to them
+        totals = self.worker_totals.copy()  # the pin-memory thread may be adding to them
         seconds = max(self._last_call, self.requested_at) - self._began
-        ready = min((cost.first_sample_at / 1e9 for cost in costs.values()), default=self._began)
-        start = min(seconds, max(0.0, ready - self._began))
-        totals = EpochReport(self._batches, seconds, self._waited, start, workers=self._workers)
-        figures = Figures(self._name, totals, self._is_persistent, self.need)
-        figures.until_first_batch = self._until_first_batch
-        figures.trainer_cpu = seconds * self._cores_used()
-        figures.add_costs(costs)
+        ready = min((each.first_sample_at / 1e9 for each in totals.values()), default=self._began)
+        report = EpochReport(
+            batches=self._batches,
+            seconds=seconds,
+            waited_seconds=self._waited,
+            start_seconds=min(seconds, max(0.0, ready - self._began)),
+            workers=self._workers,
+            sampler_seconds=min(self._sampler, self._waited),
+            first_batch_seconds=self._first_batch,
+        )
+        figures = Figures(report, self._name, self._is_persistent, self.need)
+        figures.first_wait_seconds, figures.receiving_seconds = self._first_wait, self._receiving
+        figures.trainer_cpu_seconds = seconds * self._cores_used()
+        if totals:
+            figures.add_workers(totals)
+        if self._count == 1:  # the later epochs of an iterator have persistent workers
+            start = max(0.0, report.start_seconds - (self._first_batch - self._first_wait))
+            figures.startup_seconds = min(self._first_wait, start + figures.warmup_seconds)
         return figures
+
+    def _do_chores(self, now: float) -> None:
+        """These come before the fetch, so that an interrupt in them loses no batch."""
+        if self._is_in_iter and self._trace is not None:
+            self._trace.add_span("iter(loader)", self._began, self._last_call)
+        self._is_in_iter = False
+        if now >= self._report_due and self._batches > 0:
+            self._report_due = now + (now - self._began)
+            epoch_log.write(self.figures(), is_running=True)
+        trace_due = math.inf if self._trace is None else self._trace.do_chores(now)
+        self._chores_due = min(self._report_due, trace_due)
 
     def _cores_used(self) -> float:
         if self._has_ended:
@@ -140,46 +188,8 @@ class Epochs:
         return (time.process_time() - self._cpu_before) / max(monotonic() - self._began, 1e-6)
 
 
-class _Unreported(dict[tuple[str, int], Figures]):
-    """The log's short epochs, by the dataset's name and the number of workers."""
-
-    def __init__(self) -> None:
-        self.running: set[Epochs] = set()
-
-    def forget(self) -> None:
-        self.clear()
-        self.running.clear()
-
-    def add(self, figures: Figures) -> None:
-        key = figures.name, figures.totals.workers
-        if figures.totals.seconds < _SHORT_EPOCH:
-            figures = self[key] = figures + self[key] if key in self else figures
-            if figures.totals.seconds < _ENOUGH_SHORT_EPOCHS:
-                return
-            del self[key]
-        _write(figures)
-
-    def flush(self) -> None:
-        for epochs in list(self.running):
-            epochs.end()
-        while self:
-            _write(self.pop(next(iter(self))))
-
-
-def _write(figures: Figures) -> None:
-    log.info(report.text(report.of(figures), figures.name, figures.epochs))
-
-
-def log_if_pool_is_unused() -> None:
-    """For a process that has run a loader without workers. A launcher or a helper stays silent."""
-    with ignoring(ValueError, OSError):
-        pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
-        if runtime.settings().log and not any(pool.stats().allocations for pool in pools):
-            log.info(
-                "the pool was never used: a loader with num_workers=0 has nothing to send, and"
-                " no other tensor was shared"
-            )
-
-
-_unreported = _Unreported()
-os.register_at_fork(after_in_child=_unreported.forget)
+def _end_all() -> None:
+    for epochs in list(_running):
+        epochs.end()
+    epoch_log.flush()
+    trace.flush()

@@ -1,169 +1,217 @@
-"""The one thing most worth changing about a loader, if its figures show one."""
+"""The one thing most worth changing about a loader.
+
+There is one rule: split the loop's wait by where it came from, and name the largest part.
+"""
 
 import math
-import os
 import statistics
+from collections.abc import Callable
 
 from ..._base.errors import amount
+from .capacity import Capacity
 from .figures import Figures
 
+_NOTABLE_SHARE = 0.05  # of the epoch, for the whole wait
+_NOTABLE_SECONDS = 0.1  # for its largest part
 _LARGE_PICKLE = 256 << 10  # bytes a batch
-_FEWEST_BATCHES = 10
-_NOTABLE_START = 0.1  # seconds
-_BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_OVERHEAD = 0.002  # seconds, the most that it takes to ask for a small batch and to get it
+_FEWEST_BATCHES = 10  # from which to conclude that workers are spare
+
+_Cause = Callable[[Figures], str]
 
 
 def for_epoch(figures: Figures) -> str | None:
-    totals = figures.totals
-    if totals.workers == 0:
+    if not figures.report.batches:
         return None
-    if words := _about_the_start(figures):
-        return words
-    running = totals.seconds - figures.until_first_batch
-    waited = totals.waited_seconds - figures.until_first_batch
-    busy = totals.dataset_seconds + totals.collate_seconds + totals.sending_seconds
-    has_run = figures.vitals and running > 0 and totals.seconds > totals.start_seconds
-    if totals.batches < _FEWEST_BATCHES or not has_run:
-        return None
-    if waited < 0.05 * running:
-        needed = max(1, math.ceil(1.5 * busy / (totals.seconds - totals.start_seconds)))
-        if 2 * needed > totals.workers:
-            return None
-        return (
-            f"use fewer workers, to save their memory. The loop hardly waited, and"
-            f" num_workers={needed} would keep up."
-        )
-    if waited < 0.2 * running:
-        return None
-    if totals.held_back_seconds > 0.25 * running:
-        size = f", so that the pool can have {amount(figures.need)}" if figures.need else ""
-        return f"raise max_size or the memory limit{size}. Workers waited for room in the pool."
-    cores = _Cores(figures)
+    parts = _split_wait(figures)
+    if sum(parts.values()) < _NOTABLE_SHARE * figures.report.seconds:
+        return _spare_workers(figures)
+    largest = max(parts, key=parts.__getitem__)
+    return largest(figures) if parts[largest] >= _NOTABLE_SECONDS else None
+
+
+def _split_wait(figures: Figures) -> dict[_Cause, float]:
+    """Each cause in turn takes as much of the wait as it can explain."""
+    report, parts = figures.report, {}
+    left = report.waited_seconds
+
+    def take(cause: _Cause, seconds: float) -> None:
+        nonlocal left
+        parts[cause] = max(0.0, min(seconds, left))
+        left -= parts[cause]
+
+    take(_sampler, report.sampler_seconds)
+    if report.workers == 0:
+        take(_no_workers, left)
+    if not figures.work_seconds:
+        return parts
+    take(_startup, figures.startup_seconds)
+    if figures.is_persistent:
+        del parts[_startup]  # it will not come again
+
+    # The loop waits for as much of the workers' work as its own time does not hide.
+    hidden = report.seconds - report.waited_seconds + report.sampler_seconds
+    busiest, most, typical = _busiest_worker(figures)
+    # A worker may have one batch more than the others, and still not lag.
+    lag = max(0.0, most - most / figures.batches[busiest] - typical)
+    if figures.empty_workers:
+        take(_empty_workers, most - hidden)
+    else:
+        stages = {
+            _dataset: report.dataset_seconds - figures.outlier_seconds,
+            _collate: report.collate_seconds,
+            _sending: report.sending_seconds,
+        }
+        stages[_dataset] -= figures.warmup_seconds * len(figures.work_seconds)
+        take(_laggard, min(lag, most - hidden))
+        take(max(stages, key=stages.__getitem__), most - lag - hidden)
+
+    take(_outliers, figures.outlier_seconds)
+    take(_first_batch, figures.first_wait_seconds - figures.startup_seconds)
+    take(_full_pool, report.held_back_seconds)
+    take(_receiving, figures.receiving_seconds + _OVERHEAD * report.batches)
+    take(_uneven_batches, left)
+    return parts
+
+
+def _busiest_worker(figures: Figures) -> tuple[int, float, float]:
+    """Its id, its seconds of work, and those of a typical worker."""
+    work = figures.work_seconds
+    busiest = max(work, key=work.__getitem__)
+    return busiest, work[busiest], statistics.median_low(work.values())
+
+
+def _sampler(figures: Figures) -> str:
     return (
-        _about_pickling(figures, busy)
-        or cores.about_affinity()
-        or cores.about_threads()
-        or cores.about_waiting()
-        or _about_a_laggard(figures)
-        or cores.about_workers(busy)
+        f"make the sampler faster. It took {figures.report.sampler_seconds:.2f} s of the loop's"
+        f" wait of {figures.report.waited_seconds:.2f} s. It runs in the loop's own thread, so"
+        " more workers would not help."
     )
 
 
-def _about_the_start(figures: Figures) -> str | None:
-    start, seconds = figures.totals.start_seconds, figures.totals.seconds
-    if figures.is_persistent or start < max(_NOTABLE_START, seconds / 2):
-        return None
+def _no_workers(figures: Figures) -> str:
+    report = figures.report
+    loading = report.waited_seconds - report.sampler_seconds
+    # Whose the trainer's CPU time was is not known, so the loading is taken to have had its share.
+    cpu = figures.trainer_cpu_seconds * loading / report.seconds
+    count = max(1, Capacity(figures).workers_to_try(loading, cpu))
     return (
-        f"set persistent_workers=True. Starting the workers took {start:.2f} s of {seconds:.2f} s,"
-        " and is repeated for each epoch. The catch is that workers then miss the changes that"
-        " the trainer makes to the dataset between epochs."
+        f"try num_workers={count}. With no workers, the loop itself spent {loading:.2f} s of"
+        f" {report.seconds:.2f} s loading its batches."
     )
 
 
-def _about_pickling(figures: Figures, busy: float) -> str | None:
-    each = figures.totals.pickled_bytes / max(1, figures.batches_by_worker.total())
-    if each < _LARGE_PICKLE or figures.totals.sending_seconds < 0.25 * busy:
-        return None
+def _startup(figures: Figures) -> str:
+    startup, warmup = figures.startup_seconds, figures.warmup_seconds
+    detail = ", mostly in each one's first sample," if warmup > startup / 2 else ","
     return (
-        "return tensors or large numpy arrays in place of bytes, images, small arrays or lists."
-        f" {amount(each)} of each batch is pickled, which costs several times as much."
+        f"set persistent_workers=True. Starting the workers took {startup:.2f} s of"
+        f" {figures.report.seconds:.2f} s{detail} and is repeated for each epoch. The catch is that"
+        " workers then miss the changes that the trainer makes to the dataset between epochs."
     )
 
 
-def _about_a_laggard(figures: Figures) -> str | None:
-    paces = {
-        worker: figures.busy_ns_by_worker[worker] / count / 1e6
-        for worker, count in figures.batches_by_worker.items()
-        if count > 0
-    }
-    if len(paces) < 2:
-        return None
-    slowest = max(paces, key=paces.__getitem__)
-    usual = statistics.median(pace for worker, pace in paces.items() if worker != slowest)
-    is_mostly_busy = figures.busy_ns_by_worker[slowest] >= 0.5e9 * figures.totals.seconds
-    if paces[slowest] < 2 * usual or not is_mostly_busy:
-        return None
+def _empty_workers(figures: Figures) -> str:
+    empty, workers = figures.empty_workers, figures.report.workers
     return (
-        f"worker {slowest} lags, at {paces[slowest]:.0f} ms a batch where the others take"
-        f" {usual:.0f} ms. Look at the samples or the shard that it gets, or set in_order=False."
+        f"split the stream into at least {workers} shards. {empty} of {workers} workers got no"
+        f" data, so num_workers={workers - empty} would be as fast as this."
     )
 
 
-class _Cores:
-    """For a loop that waits for data: did the workers have the cores that they asked for?"""
+def _laggard(figures: Figures) -> str:
+    worker, most, typical = _busiest_worker(figures)
+    return (
+        f"worker {worker} lags. It worked for {most:.2f} s on {figures.batches[worker]:.0f}"
+        f" batches, where a typical worker was done in {typical:.2f} s. Look at the samples or the"
+        " shard that it gets, or set in_order=False."
+    )
 
-    def __init__(self, figures: Figures) -> None:
-        totals, vitals = figures.totals, figures.vitals
-        self._workers, self._seconds = totals.workers, totals.seconds - totals.start_seconds
-        self._cpus = {cpu for each in vitals for cpu in each.cpus} or os.sched_getaffinity(0)
-        self._most_threads = max(vitals, key=lambda each: each.threads)
-        self._quota = max(each.quota for each in vitals)
-        self._count = min(len(self._cpus), self._quota or math.inf)
-        cpu = (totals.user_cpu_seconds + totals.system_cpu_seconds) / self._seconds
-        self._used = cpu + figures.trainer_cpu / totals.seconds
-        self._are_all_used = self._used > 0.8 * self._count
-        span = sum(each.span for each in vitals)  # of the readings, which lag behind the epoch
-        self._is_throttled = sum(each.throttled for each in vitals) > 0.2 * span > 0
-        self._did_wait = self._is_throttled or sum(each.core_wait for each in vitals) > 0.2 * span
-        wait = max(totals.core_wait_seconds, figures.throttled)
-        self._wait = f"workers waited {wait:.1f} s for a core"
 
-    def about_affinity(self) -> str | None:
-        machine = os.cpu_count() or 1
-        unbound = ("", "false", "none", "disabled")
-        binders = [name for name in _BINDERS if os.environ.get(name, "").lower() not in unbound]
-        # A place of OpenMP's is one core, which may have two CPUs.
-        is_narrow = len(self._cpus) <= (2 if binders else 1) and len(self._cpus) < machine
-        if not is_narrow or sum(map(bool, (binders, self._are_all_used, self._did_wait))) < 2:
-            return None
-        cause = (
-            f"{binders[0]}={os.environ[binders[0]]}, with which OpenMP binds the trainer's thread,"
-            " and workers inherit that. Unset it, or call os.sched_setaffinity in worker_init_fn"
-            if binders
-            else "taskset, a cpuset, or a scheduler that grants one CPU (Slurm --cpus-per-task)"
-        )
-        cpus = " and ".join(map(str, sorted(self._cpus)))
+def _dataset(figures: Figures) -> str:
+    capacity, share = Capacity(figures), _share(figures, figures.report.dataset_seconds)
+    return f"{capacity.remedy()} The dataset took {share} of the workers' time."
+
+
+def _collate(figures: Figures) -> str:
+    share = _share(figures, figures.report.collate_seconds)
+    return f"make collate_fn faster. It took {share} of the workers' time."
+
+
+def _sending(figures: Figures) -> str:
+    share = _share(figures, figures.report.sending_seconds)
+    return f"{_cheaper_batches(figures)} Sending took {share} of the workers' time."
+
+
+def _receiving(figures: Figures) -> str:
+    return f"{_cheaper_batches(figures)} The loop's wait went into receiving them."
+
+
+def _cheaper_batches(figures: Figures) -> str:
+    report, batches = figures.report, sum(figures.batches.values())
+    if (pickled := report.pickled_bytes / batches) >= _LARGE_PICKLE:
         return (
-            f"let the workers use more cores. Their affinity allows only CPU {cpus}"
-            f" of the machine's {machine}, and the {self._wait}. The likely cause is {cause}."
+            "return tensors or large numpy arrays in place of bytes, images, small arrays or lists."
+            f" {amount(pickled)} of each batch is pickled, which costs several times as much."
         )
-
-    def about_threads(self) -> str | None:
-        threads = self._most_threads.threads
-        if threads < 2 or threads * self._workers <= self._count or not self._did_wait:
-            return None
+    if (copied := report.copied_bytes / batches) >= 4 * _LARGE_PICKLE:
         return (
-            f"limit each worker to one thread. Native code runs {threads} threads in each of"
-            f" {self._workers} worker(s), on {self._count:g} cores, and the {self._wait}."
-            " Set OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and MKL_NUM_THREADS=1 before Python"
-            f" starts. {self._most_threads.thread_remedies}"
-        ).rstrip()
-
-    def about_waiting(self) -> str | None:
-        if self._is_throttled:
-            return (
-                "raise the CPU quota (docker run --cpus, Kubernetes resources.limits.cpu). The"
-                f" {self._wait}, under a quota of {self._quota:g} cores; more of them would not"
-                " help."
-            )
-        if not self._did_wait or self._are_all_used:
-            return None
-        return (
-            f"give the job cores of its own. The {self._wait}, though the job got only"
-            f" {self._used:.1f} of {self._count:g} cores: other processes are taking the rest."
+            "build each batch in collate_fn, and keep no reference to it."
+            f" {amount(copied)} of each batch is copied into the pool."
         )
+    return (
+        "use larger batches of fewer objects, or try num_workers=0. The batches cost more to"
+        " hand over than to make."
+    )
 
-    def about_workers(self, busy: float) -> str | None:
-        if self._are_all_used:
-            if self._workers <= 2 * self._count:
-                return None
-            return (
-                f"use fewer workers. {self._workers} of them take turns on {self._count:g} busy"
-                " cores."
-            )
-        if busy < 0.6 * self._workers * self._seconds:
-            return None
-        return (
-            f"use more workers. Every worker was busy, and the job used only {self._used:.1f} of"
-            f" {self._count:g} cores."
-        )
+
+def _outliers(figures: Figures) -> str:
+    report = figures.report
+    which = "" if report.slowest_sample is None else f", sample {report.slowest_sample!r},"
+    return (
+        f"look at the slowest samples. The slowest{which} took"
+        f" {report.slowest_sample_seconds:.2f} s, and such outliers took"
+        f" {figures.outlier_seconds:.2f} s in all. A larger prefetch_factor, or in_order=False,"
+        " lets the other workers go on meanwhile."
+    )
+
+
+def _first_batch(figures: Figures) -> str:
+    return (
+        "make the epochs longer, or call iter(loader) before the epoch is due. The loop waited"
+        " mostly for each epoch's first batch, for"
+        f" {figures.first_wait_seconds / figures.epochs:.2f} s, and more workers would not bring"
+        " that one sooner."
+    )
+
+
+def _full_pool(figures: Figures) -> str:
+    size = f", so that the pool can have {amount(figures.need)}" if figures.need else ""
+    return f"raise max_size or the memory limit{size}. Workers waited for room in the pool."
+
+
+def _uneven_batches(_: Figures) -> str:
+    return (
+        "raise prefetch_factor. The workers keep up on average, but the batches come unevenly."
+        " With pin_memory=True, the pinning may also be what the loop waits for."
+    )
+
+
+def _spare_workers(figures: Figures) -> str | None:
+    report = figures.report
+    if report.batches < _FEWEST_BATCHES or not figures.work_seconds:
+        return None
+    busy = sum(figures.work_seconds.values()) + figures.outlier_seconds
+    needed = max(1, math.ceil(1.5 * busy / (report.seconds - report.waited_seconds or math.inf)))
+    if 2 * needed > report.workers:
+        return None
+    return (
+        "use fewer workers, to save their memory. The loop hardly waited, and"
+        f" num_workers={needed} would keep up."
+    )
+
+
+def _share(figures: Figures, seconds: float) -> str:
+    report = figures.report
+    busy = report.dataset_seconds + report.collate_seconds + report.sending_seconds
+    return f"{seconds / busy:.0%}"

@@ -1,7 +1,9 @@
 """What one or more epochs of a loader came to."""
 
 import dataclasses
-from collections import Counter
+import statistics
+from collections import defaultdict
+from typing import Any
 
 from ..activity import WorkerTotals
 from .vitals import Vitals
@@ -11,8 +13,8 @@ from .vitals import Vitals
 class EpochReport:
     """The figures of one epoch of a loader. Times are in seconds.
 
-    From `dataset_seconds` on they are summed over the workers, and include the batches that have
-    been prefetched and have arrived. The reference describes each field.
+    The workers' figures are summed over them, and include the batches that have been prefetched
+    and have arrived. docs/reports.md describes each field.
     """
 
     batches: int = 0
@@ -33,59 +35,94 @@ class EpochReport:
     workers: int = 0
     advice: str | None = None
     given_back_bytes: int = 0
+    sampler_seconds: float = 0.0
+    first_batch_seconds: float = 0.0
+    slowest_sample_seconds: float = 0.0
+    slowest_sample: int | str | None = None
 
 
 EpochReport.__module__ = "shmpool"
-
-_FIELDS = [field.name for field in dataclasses.fields(EpochReport)]
-_SUMMED = [*_FIELDS[: _FIELDS.index("private_bytes")], "given_back_bytes"]
 
 
 @dataclasses.dataclass
 class Figures:
     """A report that has no advice yet, and what else the advice is drawn from."""
 
-    name: str
-    totals: EpochReport
+    report: EpochReport
+    name: str = ""  # of the dataset's class
     is_persistent: bool = False
     need: int = 0  # the size of pool at which no worker would have waited
     vitals: list[Vitals] = dataclasses.field(default_factory=list)
-    # The rest add up.
+    empty_workers: int = 0  # whose stream ended before its first batch
     epochs: int = 1
-    until_first_batch: float = 0  # the part of the loop's wait that no prefetching can hide
-    trainer_cpu: float = 0
-    throttled: float = 0
-    busy_ns_by_worker: Counter[int] = dataclasses.field(default_factory=Counter)
-    batches_by_worker: Counter[int] = dataclasses.field(default_factory=Counter)
+    first_wait_seconds: float = 0  # the wait for the first batch, less the sampler's part
+    startup_seconds: float = 0  # the part of that which only new workers cost
+    warmup_seconds: float = 0  # by which a typical worker's first sample outlasted its others
+    outlier_seconds: float = 0  # in samples that took many times as long as the others
+    receiving_seconds: float = 0
+    trainer_cpu_seconds: float = 0
+    throttled_seconds: float = 0
+    # By worker. The time leaves out the warm-up and the outliers.
+    work_seconds: dict[int, float] = dataclasses.field(default_factory=dict)
+    batches: dict[int, float] = dataclasses.field(default_factory=dict)
 
-    def add_costs(self, costs: dict[int, WorkerTotals]) -> None:
-        each = costs.values()
-        self.vitals = vitals = [Vitals.unpack(cost.vitals) for cost in each]
-        self.totals = dataclasses.replace(
-            self.totals,
-            dataset_seconds=sum(cost.dataset_ns for cost in each) / 1e9,
-            collate_seconds=sum(cost.collate_ns for cost in each) / 1e9,
-            sending_seconds=sum(cost.send_ns for cost in each) / 1e9,
-            held_back_seconds=sum(cost.waiting_ns for cost in each) / 1e9,
+    def add_workers(self, totals: dict[int, WorkerTotals]) -> None:
+        """`totals` has at least one worker's."""
+        each = totals.values()
+        self.vitals = vitals = [Vitals.unpack(one.vitals) for one in each]
+        slowest = max(each, key=lambda one: one.slowest_ns)
+        self.report = dataclasses.replace(
+            self.report,
+            dataset_seconds=sum(one.dataset_ns for one in each) / 1e9,
+            collate_seconds=sum(one.collate_ns for one in each) / 1e9,
+            sending_seconds=sum(one.send_ns for one in each) / 1e9,
+            held_back_seconds=sum(one.waiting_ns for one in each) / 1e9,
             core_wait_seconds=sum((one.core_wait for one in vitals), 0.0),
             user_cpu_seconds=sum((one.user_cpu for one in vitals), 0.0),
             system_cpu_seconds=sum((one.system_cpu for one in vitals), 0.0),
-            uncopied_bytes=sum(cost.uncopied_bytes for cost in each),
-            copied_bytes=sum(cost.copied_bytes for cost in each),
-            pickled_bytes=sum(cost.pickled_bytes for cost in each),
-            given_back_bytes=sum(cost.given_back_bytes for cost in each),
+            uncopied_bytes=sum(one.uncopied_bytes for one in each),
+            copied_bytes=sum(one.copied_bytes for one in each),
+            pickled_bytes=sum(one.pickled_bytes for one in each),
+            given_back_bytes=sum(one.given_back_bytes for one in each),
             private_bytes=sum(one.private_bytes for one in vitals),
+            slowest_sample_seconds=slowest.slowest_ns / 1e9,
+            slowest_sample=slowest.slowest_index,
         )
-        self.throttled = max((one.throttled for one in vitals), default=0)
-        for worker_id, cost in costs.items():
-            self.busy_ns_by_worker[worker_id] = cost.dataset_ns + cost.collate_ns + cost.send_ns
-            self.batches_by_worker[worker_id] = cost.batches
+        self.throttled_seconds = max(one.throttled for one in vitals)
+        working = {worker: one for worker, one in totals.items() if one.batches}
+        self.empty_workers = len(totals) - len(working)
+        # A first sample that is slow in most workers is a warm-up, and in only a few an outlier.
+        warmup = statistics.median_low([one.warmup_ns for one in working.values()] or [0])
+        self.warmup_seconds = warmup / 1e9
+        for worker, one in working.items():
+            busy = one.dataset_ns + one.collate_ns + one.send_ns
+            self.work_seconds[worker] = max(0, busy - one.warmup_ns - one.outlier_ns) / 1e9
+            self.batches[worker] = one.batches
+            self.outlier_seconds += (one.outlier_ns + max(0, one.warmup_ns - warmup)) / 1e9
 
     def __add__(self, earlier: "Figures") -> "Figures":
-        names = [field.name for field in dataclasses.fields(self)]
-        own = names[names.index("epochs") :]
-        sums = {name: getattr(self, name) + getattr(earlier, name) for name in own}
-        totals = {
-            name: getattr(self.totals, name) + getattr(earlier.totals, name) for name in _SUMMED
+        """Times and counts add up. What describes a state is that of the later epoch."""
+        slowest = max(self.report, earlier.report, key=lambda each: each.slowest_sample_seconds)
+        report = _sums(self.report, earlier.report) | {
+            "private_bytes": self.report.private_bytes,
+            "slowest_sample_seconds": slowest.slowest_sample_seconds,
+            "slowest_sample": slowest.slowest_sample,
         }
-        return dataclasses.replace(self, totals=dataclasses.replace(self.totals, **totals), **sums)
+        return dataclasses.replace(
+            self,
+            report=dataclasses.replace(self.report, **report),
+            epochs=self.epochs + earlier.epochs,
+            **_sums(self, earlier),
+        )
+
+
+def _sums(first: object, second: object) -> dict[str, Any]:
+    sums: dict[str, Any] = {}
+    for name, value in vars(first).items():
+        if isinstance(value, dict):
+            sums[name] = defaultdict(float, value)
+            for worker, amount in getattr(second, name).items():
+                sums[name][worker] += amount
+        elif name.endswith(("seconds", "bytes", "batches")):
+            sums[name] = value + getattr(second, name)
+    return sums

@@ -1,10 +1,11 @@
 """A worker's account of its own time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ... import _core
 from ..._base.config import Settings
-from ..activity import Activity
+from ..activity import Activity, Span, Timeline, plain_index
 from .vitals import VitalsReader
 
 # Looking a name up in an enum takes longer than the rest of a switch.
@@ -18,10 +19,10 @@ class WorkerMeter:
     def __init__(self, member: _core.Member, settings: Settings) -> None:
         self.member = member
         self.batch = -1
+        self.indices: Sequence[Any] = ()  # of the batch, if its samples are told apart
         self._reader = VitalsReader(settings)
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
-        self._first_sample_at = 0
         self._reset()
 
     def switch(self, activity: int) -> None:
@@ -36,19 +37,22 @@ class WorkerMeter:
     def begin_batch(self, batch: int) -> None:
         self.batch = batch
         self.switch(_DATASET)
+        self._dataset_before = self._spent[_DATASET]
         if not self._first_sample_at:
             self._first_sample_at = self._since
             self._reader.begin_epoch(self._since)
 
-    def cost(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
+    def totals(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
         """Counts the batch that is being sent, and returns the fields of a WorkerTotals."""
-        reader, spent = self._reader, self._spent
+        reader, spent, timeline = self._reader, self._spent, None
         if self._activity == _SENDING:  # the other messages say that an epoch starts
             self.switch(_SENDING)
-            self._batches += 1
-            self._uncopied += uncopied_bytes
-            self._copied += copied_bytes
-            self._pickled += pickled_bytes
+            if not self.has_run_out:
+                self._batches += 1
+                self._uncopied += uncopied_bytes
+                self._copied += copied_bytes
+                self._pickled += pickled_bytes
+            timeline = self._end_batch()
             if (busy := spent[_DATASET] + spent[_COLLATE] + spent[_SENDING]) >= reader.due:
                 reader.read(self._since, busy)
         return (
@@ -64,9 +68,50 @@ class WorkerMeter:
             reader.grown,
             self.given_back,
             reader.packed,
+            self._warmup,
+            self._outliers,
+            self._slowest,
+            self._slowest_index,
+            timeline,
         )
 
+    def _end_batch(self) -> Timeline | None:
+        self._sample = self.sample_timer.end_batch(self._spent[_DATASET] - self._dataset_before)
+        took, position, self._warmup, self._outliers = self._sample
+        if took > self._slowest:
+            self._slowest, self._slowest_index = took, self._index_at(position)
+        return None
+
+    def _index_at(self, position: int) -> int | str | None:
+        if position < 0 and len(self.indices) != 1:
+            return None
+        return plain_index(self.indices[position]) if position < len(self.indices) else None
+
     def _reset(self) -> None:
+        self.sample_timer = _core.SampleTimer()
+        self.has_run_out = False  # then what it sends is the end of its stream, and no batch
         self._spent = [0] * len(Activity)
         self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
-        self.given_back = 0
+        self._warmup = self._outliers = self._slowest = self.given_back = 0
+        self._slowest_index: int | str | None = None
+
+
+class TracingMeter(WorkerMeter):
+    """Also keeps when each part of a batch began and ended."""
+
+    def begin_batch(self, batch: int) -> None:
+        super().begin_batch(batch)
+        self._spans: list[Span] = []
+
+    def switch(self, activity: int) -> None:
+        ending, began = self._activity, self._since
+        WorkerMeter.switch(self, activity)
+        self._spans.append((int(ending), began, self._since))
+
+    def _end_batch(self) -> Timeline:
+        super()._end_batch()
+        return self.batch, self._spans, self._sample[0], self._index_at(self._sample[1])
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._spans = []

@@ -28,7 +28,8 @@ class MemoryWarnings:
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self.due = self._sample_due = self._began = 0.0
-        self._costs: dict[int, WorkerTotals] = {}  # they outlast an epoch, as persistent workers do
+        # These outlast an epoch, as persistent workers do.
+        self._totals: dict[int, WorkerTotals] = {}
         self._samples: list[int] = []
         self._is_swept = False
 
@@ -49,12 +50,12 @@ class MemoryWarnings:
 
     def _steady_growth(self) -> int:
         """Memory comes and goes with each batch, so it is the floor of the samples that counts."""
-        self._costs.update(self._group.epochs.costs)
+        self._totals.update(self._group.epochs.worker_totals)
         samples = self._samples
-        if not self._is_swept and any(cost.given_back_bytes for cost in self._costs.values()):
+        if not self._is_swept and any(each.given_back_bytes for each in self._totals.values()):
             self._is_swept = True
             samples.clear()  # the growth until now is what the workers have begun to give back
-        samples.append(sum([cost.grown_bytes for cost in self._costs.values()]))
+        samples.append(sum([each.grown_bytes for each in self._totals.values()]))
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])
         if len(samples) < _FEWEST_SAMPLES or samples[-1] < _LEAST_GROWTH:
@@ -73,7 +74,7 @@ class MemoryWarnings:
         limit = self._limit
         if growth < min(_NOTABLE_GROWTH, limit // 8):
             return
-        vitals = [Vitals.unpack(cost.vitals) for cost in self._costs.values()]
+        vitals = [Vitals.unpack(each.vitals) for each in self._totals.values()]
         last = max(growth, sum(each.private_bytes for each in vitals))
         runtime.warn_once(
             "growth",

@@ -2,7 +2,7 @@
 
 import collections
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ... import _core
@@ -11,28 +11,24 @@ _MOST_LISTED = 64
 
 
 class TrackedIndices(list[Any]):
-    """A batch's indices. Iterating over them shows in the pool's header which one is being read."""
+    """A batch's indices. Iterating over them shows in the pool's header which one is being read,
+    and times each.
+    """
 
-    __slots__ = ("member",)
+    __slots__ = ("member", "timer")
     member: _core.Member
+    timer: _core.SampleTimer
 
     def __iter__(self) -> Iterator[Any]:
-        return self.member.follow(list.__iter__(self))
+        return self.member.follow(self.timer, list.__iter__(self))
 
 
 class IndexQueue:
     """Stands in for a worker's queue of indices in the trainer, and remembers the latest."""
 
-    def __init__(
-        self,
-        queue: Any,
-        most: int,
-        is_batched: bool,
-        with_state: bool,
-        on_first: Callable[[], None],
-    ) -> None:
+    def __init__(self, queue: Any, most: int, is_batched: bool, with_state: bool) -> None:
         """`most` is zero where samples have no index, as in an iterable dataset."""
-        self._queue, self._on_first = queue, on_first
+        self._queue = queue
         self._is_batched, self._with_state = is_batched, with_state
         self._latest: collections.deque[tuple[int, Any]] = collections.deque(maxlen=most)
 
@@ -41,8 +37,6 @@ class IndexQueue:
             batch, indices = task[0], task[1][0] if self._with_state else task[1]
             # A sampler may fill one list again and again.
             self._latest.append((batch, indices[:] if type(indices) is list else indices))
-            if batch == 0:
-                self._on_first()
         self._queue.put(task, *args, **kwargs)
 
     def name(self, batch: int, position: int) -> str:

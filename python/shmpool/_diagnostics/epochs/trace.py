@@ -1,0 +1,185 @@
+"""The timeline of ``SHMPOOL_TRACE``, as events of Chrome's trace format.
+
+The trainer writes all of it, from what comes with each batch. Events wait in memory, and the loop's
+thread writes them a few times a second, so the trace needs no thread of its own.
+"""
+
+import collections
+import itertools
+import json
+import os
+import threading
+from time import monotonic
+from typing import Any
+
+from ..._base import config, log
+from ..._base.interrupts import ignoring
+from ..._base.runtime import runtime
+from ..activity import Activity, Timeline, WorkerTotals
+from .trace_file import TraceFile
+
+_WRITE_INTERVAL = 0.25  # seconds
+_POOL_INTERVAL = 0.02
+# Between two writes only so many short waits and batches are kept, to bound a fast loader's cost.
+_MOST_SHORT = 200
+_SHORT = 0.002
+_NAMES = {
+    int(Activity.DATASET): "dataset",
+    int(Activity.COLLATE): "collate",
+    int(Activity.SENDING): "sending",
+    int(Activity.WAITING): "waiting for room",
+}
+_LOOP = -1  # in the place of a worker's id
+_PID = 1  # the tracks are not real threads, so they and their process have made-up numbers
+
+
+class _Trace:
+    """This process's. Any thread may add to it, and so may a finalizer that interrupts a write."""
+
+    def __init__(self, path: str) -> None:
+        self.file = TraceFile(path)
+        # Each is a function that makes events, and its arguments. They are cheaper to run in bulk.
+        self.pending = collections.deque[tuple[Any, ...]]()
+        self.short_left = _MOST_SHORT
+        self.write_due = self.pool_due = 0.0
+        self.running: set[str] = set()  # the labels of the epochs that are running
+        self._tracks: dict[tuple[str, int], int] = {}
+        self._numbers = itertools.count(_PID + 1)
+        self._is_writing = threading.Lock()
+        self._name("process_name", _PID, log.process_name())
+
+    def track(self, label: str, worker_id: int) -> int:
+        if (label, worker_id) not in self._tracks:
+            number = self._tracks[label, worker_id] = next(self._numbers)
+            who = "loop" if worker_id == _LOOP else f"worker {worker_id}"
+            self._name("thread_name", number, f"{label}: {who}")
+        return self._tracks[label, worker_id]
+
+    def write(self) -> None:
+        self.write_due, self.short_left = monotonic() + _WRITE_INTERVAL, _MOST_SHORT
+        if self.pending and self._is_writing.acquire(blocking=False):
+            try:
+                taken = [self.pending.popleft() for _ in range(len(self.pending))]
+                self.file.append([each[0](*each[1:]) for each in taken])
+            finally:
+                self._is_writing.release()
+
+    def _name(self, kind: str, track: int, name: str) -> None:
+        event = {"ph": "M", "pid": _PID, "tid": track, "name": kind, "args": {"name": name}}
+        self.file.headers.append(json.dumps(event))
+        self.pending.append((json.dumps, event))
+
+
+class EpochTrace:
+    """The tracks of one epoch. Times are those of time.monotonic()."""
+
+    def __init__(self, trace: _Trace, name: str, workers: int, began: float) -> None:
+        self._trace, self._began = trace, began
+        # Epochs take the same tracks one after another, and other tracks if they run at once.
+        self._label, number = name, 1
+        while self._label in trace.running:
+            number += 1
+            self._label = f"{name} ({number})"
+        trace.running.add(self._label)
+        self._loop, *self._workers = (trace.track(self._label, i) for i in range(_LOOP, workers))
+        self._starting = set(range(workers))
+
+    def add_span(self, name: str, began: float, ended: float, batch: int | None = None) -> None:
+        """To the loop's track."""
+        trace = self._trace
+        if trace.short_left > 0 or ended - began >= _SHORT:
+            trace.short_left -= 1
+            trace.pending.append((_loop_event, self._loop, name, began, ended, batch))
+
+    def add_batch(self, worker_id: int, totals: WorkerTotals) -> None:
+        trace, timeline = self._trace, totals.timeline
+        if timeline is None or worker_id >= len(self._workers):
+            return
+        track, spans = self._workers[worker_id], timeline[1]
+        if worker_id in self._starting:
+            self._starting.discard(worker_id)
+            began = int(self._began * 1e9)
+            trace.pending.append((_span, track, "start", began, totals.first_sample_at, ""))
+        if trace.short_left > 0 or spans[-1][2] - spans[0][1] >= _SHORT * 1e9:
+            trace.short_left -= 1
+            trace.pending.append((_batch_events, track, timeline))
+
+    def do_chores(self, now: float) -> float:
+        """Returns when they are next due."""
+        trace, pool = self._trace, runtime.batch_pool
+        if now >= trace.pool_due:
+            trace.pool_due = now + _POOL_INTERVAL
+            if self._workers and pool is not None:
+                with ignoring(OSError):
+                    trace.pending.append((_pool_event, now, pool.stats().used_bytes))
+        if now >= trace.write_due:
+            trace.write()
+        return min(trace.pool_due, trace.write_due)
+
+    def end(self) -> None:
+        self._trace.running.discard(self._label)
+        if self._workers or monotonic() >= self._trace.write_due:
+            self._trace.write()
+
+
+def _span(track: int, name: str, began_ns: int, ended_ns: int, args: str) -> str:
+    start = began_ns // 1000
+    return (
+        f'{{"ph":"X","pid":{_PID},"tid":{track},"name":"{name}","ts":{start},'
+        f'"dur":{ended_ns // 1000 - start},"args":{{{args}}}}}'
+    )
+
+
+def _loop_event(track: int, name: str, began: float, ended: float, batch: int | None) -> str:
+    args = "" if batch is None else f'"batch":{batch}'
+    return _span(track, name, int(began * 1e9), int(ended * 1e9), args)
+
+
+def _batch_events(track: int, timeline: Timeline) -> str:
+    batch, spans, slowest_ns, index = timeline
+    args = details = f'"batch":{batch}'
+    if slowest_ns:
+        details += f',"slowest_sample_ms":{slowest_ns / 1e6:.3f}'
+        if index is not None:
+            details += f',"slowest_sample":{index if type(index) is int else json.dumps(index)}'
+    events = []
+    for activity, began, ended in spans:
+        name = _NAMES[activity]
+        events.append(_span(track, name, began, ended, details if name == "dataset" else args))
+    return ",\n".join(events)
+
+
+def _pool_event(now: float, used_bytes: int) -> str:
+    return (
+        f'{{"ph":"C","pid":{_PID},"name":"pool","ts":{int(now * 1e6)},'
+        f'"args":{{"used MiB":{used_bytes / 2**20:.3f}}}}}'
+    )
+
+
+_traces: dict[str, _Trace] = {}  # by path
+
+
+def path() -> str | None:
+    """Where the trace is to go, if one is wanted."""
+    settings = runtime.choice.settings
+    return config.trace_path() if settings is None else settings.trace
+
+
+def begin_epoch(path: str, name: str, workers: int, began: float) -> EpochTrace | None:
+    """Returns None if the file cannot be written."""
+    trace = _traces.get(path) or _traces.setdefault(path, _Trace(path))
+    return EpochTrace(trace, name, workers, began) if trace.file.is_open() else None
+
+
+def flush() -> None:
+    for trace in list(_traces.values()):
+        trace.write()
+
+
+def _forget_traces() -> None:
+    for trace in _traces.values():
+        trace.file.close()
+    _traces.clear()
+
+
+os.register_at_fork(after_in_child=_forget_traces)

@@ -1,0 +1,96 @@
+"""The file of a trace: a JSON array that is complete after every write, and of bounded size."""
+
+import fcntl
+import multiprocessing
+import os
+
+from ..._base import log
+from ..._base.descriptors import Descriptor
+from ..._base.interrupts import ignoring, is_interrupt
+
+LARGEST = 32 << 20  # bytes; then the file is moved to PATH.1, and another is begun
+_END = b"\n]\n"
+_FIRST_PID = os.getpid()
+
+
+class TraceFile:
+    """A failure gets one warning, and closes the file for good."""
+
+    def __init__(self, path: str) -> None:
+        self.headers: list[str] = []  # the events that each file needs, which name the tracks
+        self._file: Descriptor | None = None
+        rank = log.rank()
+        is_child = os.getpid() != _FIRST_PID or multiprocessing.parent_process() is not None
+        own = _tagged(path, f"pid{os.getpid()}")
+        self._path = _tagged(path, f"rank{rank}") if rank else own if is_child else path
+        try:
+            try:
+                self._open()
+            except BlockingIOError:  # another process is writing to it
+                self._path = own
+                self._open()
+        except OSError as error:
+            self._give_up(error)
+
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def append(self, events: list[str]) -> None:
+        try:
+            if self._file is not None and os.fstat(self._file.fd).st_size >= LARGEST:
+                os.replace(self._path, f"{self._path}.1")
+                self._open()
+                events = self.headers + events
+            if self._file is not None:
+                _append(self._file.fd, ",\n".join(events).encode())
+        except OSError as error:
+            self._give_up(error)
+
+    def close(self) -> None:
+        self._file = None
+
+    def _open(self) -> None:
+        # Without O_NONBLOCK, a FIFO that nobody reads would hang the job.
+        file = Descriptor(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+        try:
+            fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks, and do without
+            if isinstance(error, BlockingIOError) or is_interrupt(error):
+                raise
+        os.ftruncate(file.fd, 0)
+        _write(file.fd, b"[" + _END, 0)
+        self._file = file
+
+    def _give_up(self, error: OSError) -> None:
+        if is_interrupt(error):
+            raise error
+        fate = "The trace ends here" if self.is_open() else "There is no trace"
+        self.close()
+        log.logger.warning(
+            "%s: cannot write the trace to %r: %s. %s, and the job goes on. Set SHMPOOL_TRACE to"
+            " a file in a folder that exists, can be written and has room.",
+            *(log.process_name(), self._path, error.strerror, fate),
+        )
+
+
+def _tagged(path: str, tag: str) -> str:
+    """A directory gets no tag, so that it is refused in every process alike."""
+    stem, extension = os.path.splitext(path)
+    return path if path.endswith("/") or os.path.isdir(path) else f"{stem}.{tag}{extension}"
+
+
+def _append(fd: int, events: bytes) -> None:
+    end = max(1, os.fstat(fd).st_size - len(_END))
+    try:
+        _write(fd, (b",\n" if end > 1 else b"\n") + events + _END, end)
+    except OSError:
+        with ignoring(OSError):  # what was written before stays a valid trace
+            os.ftruncate(fd, end + len(_END))
+            _write(fd, _END, end)
+        raise
+
+
+def _write(fd: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(fd, data[done:], offset + done)

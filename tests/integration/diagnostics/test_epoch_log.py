@@ -11,13 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import shmpool
 from forked import Warnings, fork, in_fork
-from shmpool._diagnostics.epochs import account, advice, cores
-from shmpool._diagnostics.epochs.figures import EpochReport, Figures
-from shmpool._diagnostics.epochs.vitals import Vitals
+from shmpool._diagnostics.epochs import cores, epoch_log
 from support import MIB, Numbered, call, check, check_epoch, items, loader, pattern, stack
 
 
@@ -28,8 +26,8 @@ def reports(no_pool_yet, monkeypatch):
     monkeypatch.setenv("SHMPOOL_LOG", "1")
     monkeypatch.setattr(shmpool._base.log, "info", lambda text, _name=None: lines.append(text))
     monkeypatch.setattr(shmpool._base.log, "report_pool", lambda *_: None)
-    monkeypatch.setattr(account, "_SHORT_EPOCH", 0)
-    monkeypatch.setattr(advice.os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(epoch_log, "SHORT_EPOCH", 0)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     shmpool.enable()
     return lines
 
@@ -61,7 +59,7 @@ def lag(_):
 
 
 BOTTLENECKS = {
-    "use more workers": (lambda _: time.sleep(0.05), 2, 0),
+    "try num_workers=": (lambda _: time.sleep(0.05), 2, 0),
     "use fewer workers": (lambda _: None, 8, 0.1),
     "worker 1 lags": (lag, 3, 0),
     "in place of bytes": (lambda _: {"label": 3, "photo": bytes(16 * MIB)}, 2, 0),
@@ -74,7 +72,7 @@ def test_advice_names_the_planted_bottleneck(reports, words, monkeypatch):
         "shmpool._diagnostics.epochs.vitals._schedules", dict
     )  # other tests take cores
     make, workers, step = BOTTLENECKS[words]
-    for _ in items(make, 24, num_workers=workers):
+    for _ in items(make, 24, num_workers=workers, persistent_workers=True):
         time.sleep(step)
     assert words in reports[-1].splitlines()[-1]
 
@@ -97,19 +95,89 @@ def test_loader_that_keeps_up_with_no_worker_to_spare_gets_no_advice(reports):
     assert len(reports) == 1 and "advice" not in reports[0]
 
 
-def test_more_workers_are_not_advised_when_the_cores_are_busy(monkeypatch):
-    monkeypatch.setattr(advice.os, "sched_getaffinity", lambda _: range(2))
+class SlowSampler:
+    def __init__(self, at_start, for_each):
+        self.at_start, self.for_each = at_start, for_each
 
-    def advice_for(workers):
-        totals = EpochReport(100, 10, 9, dataset_seconds=20, user_cpu_seconds=19, workers=workers)
-        return advice.for_epoch(Figures("x", totals, vitals=[Vitals()]))
+    def __iter__(self):
+        time.sleep(self.at_start)
+        return (time.sleep(self.for_each) or index for index in range(40))
 
-    assert advice_for(2) is None and "16 of them take turns on 2" in advice_for(16)
+
+class OpensItsFile(Numbered):
+    is_open = False
+
+    def __getitem__(self, index):
+        time.sleep(0.002 if self.is_open else 0.8)
+        self.is_open = True
+        return super().__getitem__(index)
+
+
+class OneShard(IterableDataset):
+    def __iter__(self):
+        for index in range(0 if get_worker_info().id else 40):
+            yield time.sleep(0.02) or index
+
+
+def slow_at(indices, seconds):
+    return Numbered(200, visit=lambda index: time.sleep(seconds if index in indices else 0.001))
+
+
+def collate_slowly(samples):
+    time.sleep(0.15)
+    return stack(samples)
+
+
+JOBS = {
+    "sampler_start": (Numbered(40), {"sampler": SlowSampler(0.8, 0)}, "make the sampler faster"),
+    "sampler_steps": (Numbered(40), {"sampler": SlowSampler(0, 0.02)}, "make the sampler faster"),
+    "first_samples": (OpensItsFile(40), {}, "set persistent_workers=True.*first sample"),
+    "one_sample": (slow_at([77], 1), {}, r"look at .* sample 77, took 1\.\d+ s"),
+    "the_very_first": (slow_at([0], 1), {}, r"look at .* sample 0, took 1\.\d+ s"),
+    "one_in_61": (slow_at(range(9, 200, 61), 0.5), {}, r"look at .* sample (9|70|131|192),"),
+    "collate": (Numbered(80), {"collate_fn": collate_slowly}, "make collate_fn faster"),
+    "one_shard": (OneShard(), {}, "split .* 3 of 4 workers got no data"),
+    "no_workers": (slow_at((), 0), {"num_workers": 0, "timeout": 0}, r"try num_workers=\d+"),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_advice_names_where_a_real_loops_wait_came_from(reports, job):
+    dataset, options, expected = JOBS[job]
+    forking = {"num_workers": 4, "multiprocessing_context": None if job == "no_workers" else "fork"}
+    words = advice_on(loader(dataset, 4, **forking | options))
+    assert re.match(expected, words) and reports[-1].endswith(words), reports
+
+
+def test_wait_for_the_first_batch_of_persistent_workers_is_named(reports):
+    batches = items(lambda _: time.sleep(0.3), 4, num_workers=4, persistent_workers=True)
+    for _ in range(2):
+        for _ in batches:
+            time.sleep(0.1)
+    assert "each epoch's first batch" in reports[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_running_epoch_is_reported_at_growing_intervals(reports, monkeypatch, workers):
+    monkeypatch.setattr(epoch_log, "FIRST_RUNNING_REPORT", 0.2)
+    context = "fork" if workers else None
+    endless = DataLoader(
+        [0], sampler=itertools.repeat(0), num_workers=workers, multiprocessing_context=context
+    )
+    ages = []
+    for _ in endless:
+        if len(reports) > len(ages):
+            ages.append(shmpool.epoch_report(endless).seconds)
+        if len(reports) == 3:
+            break
+        time.sleep(0.005)
+    assert ages[0] >= 0.2 and ages[1] >= 0.4 and ages[2] >= 0.8
+    assert ["still running" in report for report in reports] == [True, True, True, False]
 
 
 def run_short_epochs():
     batches = loader(Numbered(4), persistent_workers=True, multiprocessing_context="fork")
-    account._SHORT_EPOCH = account._ENOUGH_SHORT_EPOCHS = 1000
+    epoch_log.SHORT_EPOCH = epoch_log.ENOUGH_SHORT_EPOCHS = 1000
     for _ in range(5):
         check_epoch(batches, 4)
 
@@ -128,7 +196,9 @@ def run_without_workers():
 
 def test_log_says_when_the_pool_was_never_used():
     _, err = call(run_without_workers, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1"})
-    assert re.fullmatch(r"shmpool: the pool was never used: .*num_workers=0.*\n", err)
+    assert re.search(
+        r"4 batches.*\n.*\nshmpool: the pool was never used: .*num_workers=0.*\n$", err
+    )
 
 
 def test_log_says_once_when_a_speed_up_is_off(reports, monkeypatch):
@@ -164,7 +234,7 @@ def test_slow_start_is_timed_and_persistent_workers_are_advised_with_their_catch
     assert shmpool.epoch_report(batches).start_seconds >= 0.3
     assert re.match(r"set persistent_workers=True. Starting .* took \d.*miss the changes", words)
     assert words in reports[-1] and re.search(r"starting took (0\.[3-9]|[1-9])", reports[-1])
-    assert advice_on(items(int, 4, persistent_workers=True, **options)) == ""
+    assert "persistent" not in advice_on(items(int, 4, persistent_workers=True, **options))
 
 
 @pytest.mark.parametrize("on_threads", [False, True], ids=["plain", "on_threads"])

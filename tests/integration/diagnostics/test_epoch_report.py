@@ -1,5 +1,6 @@
 """`epoch_report` gives an epoch's figures as data, with the log off."""
 
+import contextlib
 import dataclasses
 import gc
 import json
@@ -7,12 +8,15 @@ import pickle
 import time
 import weakref
 
+import numpy as np
 import psutil
 import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 import shmpool
 from failures import PINNED_OR_NOT, patient
-from support import MIB, Numbered, check, check_epoch, stack
+from support import MIB, Made, Numbered, check, check_epoch, loader, stack
 
 pytestmark = pytest.mark.usefixtures("pool")
 
@@ -51,7 +55,15 @@ def test_report_is_flat_and_frozen():
     report = shmpool.epoch_report(batches)
     fields = dataclasses.asdict(report)
     assert isinstance(report, shmpool.EpochReport) and json.loads(json.dumps(fields)) == fields
-    assert list(fields)[-1] == "advice" and pickle.loads(pickle.dumps(report)) == report
+    assert list(fields)[16:] == [
+        "advice",
+        "given_back_bytes",
+        "sampler_seconds",
+        "first_batch_seconds",
+        "slowest_sample_seconds",
+        "slowest_sample",
+    ]
+    assert pickle.loads(pickle.dumps(report)) == report
     with pytest.raises(dataclasses.FrozenInstanceError):
         report.batches = 0
 
@@ -77,3 +89,92 @@ def test_report_keeps_neither_the_loader_nor_a_descriptor():
     gone, key = weakref.ref(loaders[0]), id(loaders[0])
     del loaders, batches
     assert gone() is None and key not in shmpool._diagnostics.epochs.account._latest
+
+
+def report_on(dataset, batch_size, **options):
+    batches = loader(dataset, batch_size, multiprocessing_context="fork", **options)
+    for _ in batches:
+        pass
+    return shmpool.epoch_report(batches)
+
+
+class Key:
+    """An index whose text would take the program's code."""
+
+    def __repr__(self):
+        raise AssertionError
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize(
+    ("index", "shown"),
+    [
+        (7, 7),
+        (np.int64(7), 7),
+        (torch.tensor(7), 7),
+        ("cat.jpg", "cat.jpg"),
+        ((7, 224), "(7, 224)"),
+        (Key(), None),
+    ],
+    ids=["int", "numpy", "tensor", "text", "tuple", "object"],
+)
+def test_slowest_sample_is_named_by_a_plain_index(index, shown, batch_size):
+    def read(index):
+        time.sleep(0 if type(index) is int and index == 0 else 0.2)
+        return 0
+
+    report = report_on(Made(read, 1), batch_size, sampler=[0] * 9 + [index] + [0] * 6)
+    assert report.slowest_sample == shown and type(report.slowest_sample) is type(shown)
+    assert 0.19 <= report.slowest_sample_seconds <= report.dataset_seconds
+
+
+def test_slow_sample_is_found_among_very_fast_ones():
+    report = report_on(Made(lambda index: index == 9876 and bool(time.sleep(0.3)), 20_000), 1000)
+    assert report.slowest_sample == 9876 and report.slowest_sample_seconds > 0.28
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (time.sleep(0.05) or index for index in range(8))
+
+
+def test_samples_of_a_stream_are_timed_singly_and_have_no_index():
+    report = report_on(Stream(), 8, num_workers=1)
+    assert report.slowest_sample is None
+    assert 0.05 <= report.slowest_sample_seconds <= report.dataset_seconds - 0.35
+
+
+def test_slow_sample_of_a_failed_batch_is_not_taken_for_one_of_the_next():
+    def read(index):
+        time.sleep({1: 0.4, 6: 0.2}.get(index, 0))
+        return 1 // (index - 2)
+
+    running = iter(batches := loader(Made(read, 8), 4, num_workers=1))
+    with contextlib.suppress(ZeroDivisionError):
+        next(running)
+    assert len(next(running)) == 4 and shmpool.epoch_report(batches).slowest_sample == 6
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_sampler_is_timed_and_called_as_on_stock(workers, batch_size):
+    class Sampler:
+        def __iter__(self):
+            calls.append(("iter", torch.rand(1).item()))
+            time.sleep(0.05)
+            return (calls.append(torch.rand(1).item()) or time.sleep(0.01) or i for i in range(8))
+
+    def run():
+        torch.manual_seed(0)
+        for batch in batches:
+            calls.append(("batch", str(batch), torch.rand(1).item()))
+        return calls
+
+    batches = DataLoader(range(8), batch_size, sampler=Sampler(), num_workers=workers)
+    calls = []
+    ours, report = run(), shmpool.epoch_report(batches)
+    assert 0.13 <= report.sampler_seconds <= report.waited_seconds
+    assert 0.06 <= report.first_batch_seconds <= report.waited_seconds
+    shmpool.disable()
+    calls = []
+    assert run() == ours

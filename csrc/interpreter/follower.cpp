@@ -12,15 +12,17 @@ struct Follower {
   Member* member;
   PyObject* timer_owner;
   SampleTimer* timer;
-  int64_t position;
+  int64_t position;  // of the next item; -1 after the last
 
   static PyObject* next(PyObject* object) {
     auto& self = *reinterpret_cast<Follower*>(object);
-    if (self.position >= 0) self.timer->step(self.position);
-    PyObject* const item = PyIter_Next(self.source);
-    self.member->position.store(item != nullptr ? self.position++ : -1, std::memory_order_relaxed);
-    if (item == nullptr) self.position = -1;
-    return item;
+    const int64_t position = self.position;
+    if (position < 0) return nullptr;
+    self.timer->step(position);
+    const bool has_more = position < PyList_GET_SIZE(self.source);
+    self.member->position.store(has_more ? position : -1, std::memory_order_relaxed);
+    self.position = has_more ? position + 1 : -1;
+    return has_more ? Py_NewRef(PyList_GET_ITEM(self.source, position)) : nullptr;
   }
 
   static void destroy(PyObject* object) {
@@ -52,7 +54,7 @@ struct Follower {
 
 }  // namespace
 
-py::object follow(py::object member, py::object timer, py::iterator source) {
+py::object follow(py::object member, py::object timer, py::list source) {
   static PyTypeObject* type =
       nullptr;  // the GIL guards it, and a static's own guard could deadlock
   if (type == nullptr) type = Follower::make_type();

@@ -20,7 +20,7 @@ class TrackedIndices(list[Any]):
     timer: _core.SampleTimer
 
     def __iter__(self) -> Iterator[Any]:
-        return self.member.follow(self.timer, list.__iter__(self))
+        return self.member.follow(self.timer, self)
 
 
 class IndexQueue:

@@ -23,9 +23,9 @@ _WORDS = {
 }
 
 
-Span = tuple[int, int, int]  # an Activity, and when it began and ended
-# A batch's number, its spans, and its slowest sample's time and index.
-Timeline = tuple[int, list[Span], int, int | str | None]
+# A batch's number; when it began; its times in the dataset, in collate, waiting for room and
+# sending; and the time and the index of its slowest sample.
+Timeline = tuple[int, int, list[int], int, int | str | None]
 
 
 class WorkerTotals(NamedTuple):
@@ -47,7 +47,7 @@ class WorkerTotals(NamedTuple):
     outlier_ns: int  # in later samples that took many times that mean
     slowest_ns: int  # of one sample
     slowest_index: int | str | None
-    timeline: Timeline | None  # of this batch alone, if there is a trace
+    timeline: Timeline | None  # of this batch alone, if a trace is to show it
 
 
 def plain_index(index: Any) -> int | str | None:

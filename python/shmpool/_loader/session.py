@@ -44,6 +44,7 @@ class LoaderSession:
         self.config = WorkerConfig(
             pool=pool,
             settings=settings,
+            workers=iterator._num_workers,
             trainer=pool.this_process(),
             number=self.group.number,
             channel=pool.owner_of(self._channel),

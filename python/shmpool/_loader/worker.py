@@ -16,7 +16,7 @@ from .._base.interrupts import ignoring
 from .._base.runtime import runtime
 from .._diagnostics import activity
 from .._diagnostics.activity import Activity
-from .._diagnostics.epochs.meter import TracingMeter, WorkerMeter
+from .._diagnostics.epochs.meter import WorkerMeter
 from .._diagnostics.failures import deaths, samples
 from . import protocol
 from .sender import BatchSender
@@ -52,7 +52,7 @@ def _serve(config: WorkerConfig, worker_id: int) -> WorkerMeter:
     member = config.pool.serve(config.trainer, config.number, worker_id)
     if config.stacks is not None:
         config.stacks.answer_requests(worker_id, config.pool, member)
-    return (TracingMeter if config.settings.trace else WorkerMeter)(member, config.settings)
+    return WorkerMeter(member, config.settings, config.workers)
 
 
 def run(config: WorkerConfig, loop: Callable[..., None], arguments: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ class DoneEvent:
 class WorkerConfig:
     pool: Any  # a Pool; in a spawned worker, its Descriptor until the worker joins it
     settings: Settings
+    workers: int
     trainer: bytes  # the trainer's slot in the pool
     number: int  # with a worker's id, it finds that worker's entry in the pool's header
     channel: bytes  # owns the unread batches, so that they outlive their worker

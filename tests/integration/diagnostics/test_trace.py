@@ -65,7 +65,7 @@ def test_trace_shows_the_loop_each_worker_and_the_pool(path, method, is_persiste
     for _ in range(2):
         check_epoch(batches, 12)
     tracks = tracks_of(path)
-    assert list(tracks) == ["Numbered: loop", "Numbered: worker 0", "Numbered: worker 1"]
+    assert list(tracks) == ["loop (Numbered)", "worker 0 (Numbered)", "worker 1 (Numbered)"]
     loop, *workers = tracks.values()
     assert batches_in(loop, "waiting for data") == [*range(6)] * 2
     for worker_id, spans in enumerate(workers):
@@ -95,8 +95,8 @@ def test_loaders_that_run_at_once_have_tracks_of_their_own(path):
     both = zip(DataLoader(Numbered(4)), forked(Numbered(8), num_workers=1), strict=True)
     assert len(list(both)) == 4
     tracks = tracks_of(path)
-    assert list(tracks) == ["Numbered: loop", "Numbered (2): loop", "Numbered (2): worker 0"]
-    assert batches_in(tracks["Numbered: loop"], "waiting for data") == [0, 0, 1, 2, 3]
+    assert list(tracks) == ["loop (Numbered)", "loop (Numbered #2)", "worker 0 (Numbered #2)"]
+    assert batches_in(tracks["loop (Numbered)"], "waiting for data") == [0, 0, 1, 2, 3]
 
 
 def test_loader_inside_a_worker_writes_no_file(path):
@@ -118,7 +118,7 @@ def test_trace_of_a_hung_job_is_whole_after_a_kill(path):
 
     in_fork(job, status=-signal.SIGKILL)
     [written] = path.parent.iterdir()
-    assert batches_in(tracks_of(written)["Made: worker 0"], "dataset") == [0, 1, 2]
+    assert batches_in(tracks_of(written)["worker 0 (Made)"], "dataset") == [0, 1, 2]
 
 
 def test_endless_job_keeps_its_latest_events_in_two_files(path, monkeypatch):
@@ -127,12 +127,24 @@ def test_endless_job_keeps_its_latest_events_in_two_files(path, monkeypatch):
     batches = items(int, 4, persistent_workers=True)
     for _ in range(40):
         assert list(batches) == [0, 1, 2, 3]
+    time.sleep(0.05)
     last = time.monotonic()
     list(batches)
     files = sorted(path.parent.iterdir())
     assert [each.name for each in files] == ["trace.json", "trace.json.1"]
     assert all(each.stat().st_size < 10_000 and len(tracks_of(each)) == 2 for each in files)
-    assert tracks_of(path)["Made: loop"][-1]["ts"] > 1e6 * last
+    assert tracks_of(path)["loop (Made)"][-1]["ts"] > 1e6 * last
+
+
+def test_very_fast_loader_is_thinned_out_but_for_its_long_spans(path):
+    shmpool.enable()
+    began = time.monotonic()
+    assert len(list(items(lambda index: index == 1500 and time.sleep(0.02), 2000))) == 2000
+    most = 102 + (time.monotonic() - began) / 0.01
+    loop, worker = tracks_of(path).values()
+    for batches in (batches_in(loop, "waiting for data"), batches_in(worker, "dataset")):
+        assert batches[:20] == [*range(20)] and len(batches) <= most
+    assert 1500 in batches_in(worker, "dataset")
 
 
 def load(length):
@@ -153,7 +165,7 @@ def test_each_rank_and_each_child_writes_a_file_of_its_own(path):
         each.join(60)
     call(load, 6, env={"SHMPOOL": "1", "SHMPOOL_TRACE": str(path)})  # finds the file taken
     counts = {
-        each.name: len(batches_in(tracks_of(each)["Numbered: loop"], "waiting for data"))
+        each.name: len(batches_in(tracks_of(each)["loop (Numbered)"], "waiting for data"))
         for each in path.parent.iterdir()
     }
     own = ["trace.rank0.json", "trace.rank1.json", f"trace.pid{children[2].pid}.json"]
@@ -190,7 +202,7 @@ def test_trace_that_runs_out_of_room_stays_valid(path):
             assert len([check(batch) for batch in running]) == 20
             check_epoch(batches, 40)
         assert len(warnings.containing("The trace ends here")) == 1
-        assert batches_in(tracks_of(mine)["Numbered: loop"], "waiting for data")[:2] == [0, 1]
+        assert batches_in(tracks_of(mine)["loop (Numbered)"], "waiting for data")[:2] == [0, 1]
 
     in_fork(job)
 

@@ -18,7 +18,7 @@ from .figures import EpochReport, Figures
 __all__ = ["EpochReport", "Epochs", "epoch_report"]
 
 ATTRIBUTE = "_shmpool_epochs"  # in which an iterator keeps its Epochs
-_SHORTEST_SAMPLER_SPAN = 1e-4  # seconds, for the trace
+_SHORTEST_SAMPLER_SPAN = 0.001  # seconds, for the trace
 
 # By the id of the loader, which need not be hashable, and is not kept alive.
 _latest: dict[int, "Epochs"] = {}
@@ -97,15 +97,15 @@ class Epochs:
         self._sampler += now - began
         if self._is_in_iter:  # drawing indices is the last thing that iter(loader) does
             self._last_call, self._waited = now, now - self._began
-        if self._trace is not None and now - began > _SHORTEST_SAMPLER_SPAN:
+        if now - began > _SHORTEST_SAMPLER_SPAN and self._trace is not None:
             self._trace.add_span("sampler", began, now)
 
     def note_arrival(self, worker_id: int, totals: WorkerTotals, receiving: float) -> None:
         """The pin-memory thread calls this, if there is one."""
         self.worker_totals[worker_id] = totals
         self._receiving += receiving
-        if self._trace is not None:
-            self._trace.add_batch(worker_id, totals)
+        if self._trace is not None and totals.timeline is not None:
+            self._trace.add_batch(worker_id, totals.timeline, totals.first_sample_at)
 
     def next(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
         began = self.requested_at = monotonic()
@@ -124,7 +124,7 @@ class Epochs:
         self._waited += now - began
         if self._batches == 0:
             self._first_batch, self._first_wait = self._waited, self._waited - self._sampler
-        if self._trace is not None:
+        if self._trace is not None and now >= self._trace.limit.due:
             self._trace.add_span("waiting for data", began, now, self._batches)
         self._batches += 1
         return batch

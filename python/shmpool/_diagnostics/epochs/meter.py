@@ -5,7 +5,8 @@ from typing import Any
 
 from ... import _core
 from ..._base.config import Settings
-from ..activity import Activity, Span, Timeline, plain_index
+from ..activity import Activity, Timeline, plain_index
+from .rate_limit import RateLimit
 from .vitals import VitalsReader
 
 # Looking a name up in an enum takes longer than the rest of a switch.
@@ -16,11 +17,12 @@ _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 class WorkerMeter:
     """Notes each change of activity in the pool's header, and adds up the times of an epoch."""
 
-    def __init__(self, member: _core.Member, settings: Settings) -> None:
+    def __init__(self, member: _core.Member, settings: Settings, workers: int) -> None:
         self.member = member
         self.batch = -1
         self.indices: Sequence[Any] = ()  # of the batch, if its samples are told apart
         self._reader = VitalsReader(settings)
+        self._trace_limit = RateLimit(workers) if settings.trace else None
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
         self._reset()
@@ -37,7 +39,7 @@ class WorkerMeter:
     def begin_batch(self, batch: int) -> None:
         self.batch = batch
         self.switch(_DATASET)
-        self._dataset_before = self._spent[_DATASET]
+        self._spent_before = self._spent.copy()
         if not self._first_sample_at:
             self._first_sample_at = self._since
             self._reader.begin_epoch(self._since)
@@ -76,11 +78,16 @@ class WorkerMeter:
         )
 
     def _end_batch(self) -> Timeline | None:
-        self._sample = self.sample_timer.end_batch(self._spent[_DATASET] - self._dataset_before)
-        took, position, self._warmup, self._outliers = self._sample
+        spent, before, limit = self._spent, self._spent_before, self._trace_limit
+        in_dataset = spent[_DATASET] - before[_DATASET]
+        took, position, self._warmup, self._outliers = self.sample_timer.end_batch(in_dataset)
         if took > self._slowest:
             self._slowest, self._slowest_index = took, self._index_at(position)
-        return None
+        if limit is None or self._since < limit.due * 1e9:
+            return None
+        limit.count(self._since / 1e9)
+        times = [spent[each] - before[each] for each in (_DATASET, _COLLATE, _WAITING, _SENDING)]
+        return self.batch, self._since - sum(times), times, took, self._index_at(position)
 
     def _index_at(self, position: int) -> int | str | None:
         if position < 0 and len(self.indices) != 1:
@@ -94,24 +101,3 @@ class WorkerMeter:
         self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
         self._warmup = self._outliers = self._slowest = self.given_back = 0
         self._slowest_index: int | str | None = None
-
-
-class TracingMeter(WorkerMeter):
-    """Also keeps when each part of a batch began and ended."""
-
-    def begin_batch(self, batch: int) -> None:
-        super().begin_batch(batch)
-        self._spans: list[Span] = []
-
-    def switch(self, activity: int) -> None:
-        ending, began = self._activity, self._since
-        WorkerMeter.switch(self, activity)
-        self._spans.append((int(ending), began, self._since))
-
-    def _end_batch(self) -> Timeline:
-        super()._end_batch()
-        return self.batch, self._spans, self._sample[0], self._index_at(self._sample[1])
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._spans = []

@@ -15,20 +15,13 @@ from typing import Any
 from ..._base import config, log
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
-from ..activity import Activity, Timeline, WorkerTotals
+from ..activity import Timeline
+from .rate_limit import RateLimit
 from .trace_file import TraceFile
 
 _WRITE_INTERVAL = 0.25  # seconds
-_POOL_INTERVAL = 0.02
-# Between two writes only so many short waits and batches are kept, to bound a fast loader's cost.
-_MOST_SHORT = 200
-_SHORT = 0.002
-_NAMES = {
-    int(Activity.DATASET): "dataset",
-    int(Activity.COLLATE): "collate",
-    int(Activity.SENDING): "sending",
-    int(Activity.WAITING): "waiting for room",
-}
+_POOL_INTERVAL = 0.04
+_PARTS = "dataset", "collate", "waiting for room", "sending"  # as in a Timeline
 _LOOP = -1  # in the place of a worker's id
 _PID = 1  # the tracks are not real threads, so they and their process have made-up numbers
 
@@ -40,7 +33,6 @@ class _Trace:
         self.file = TraceFile(path)
         # Each is a function that makes events, and its arguments. They are cheaper to run in bulk.
         self.pending = collections.deque[tuple[Any, ...]]()
-        self.short_left = _MOST_SHORT
         self.write_due = self.pool_due = 0.0
         self.running: set[str] = set()  # the labels of the epochs that are running
         self._tracks: dict[tuple[str, int], int] = {}
@@ -52,11 +44,11 @@ class _Trace:
         if (label, worker_id) not in self._tracks:
             number = self._tracks[label, worker_id] = next(self._numbers)
             who = "loop" if worker_id == _LOOP else f"worker {worker_id}"
-            self._name("thread_name", number, f"{label}: {who}")
+            self._name("thread_name", number, f"{who} ({label})")
         return self._tracks[label, worker_id]
 
     def write(self) -> None:
-        self.write_due, self.short_left = monotonic() + _WRITE_INTERVAL, _MOST_SHORT
+        self.write_due = monotonic() + _WRITE_INTERVAL
         if self.pending and self._is_writing.acquire(blocking=False):
             try:
                 taken = [self.pending.popleft() for _ in range(len(self.pending))]
@@ -74,35 +66,29 @@ class EpochTrace:
     """The tracks of one epoch. Times are those of time.monotonic()."""
 
     def __init__(self, trace: _Trace, name: str, workers: int, began: float) -> None:
-        self._trace, self._began = trace, began
+        self._trace, self._began, self.limit = trace, began, RateLimit()
         # Epochs take the same tracks one after another, and other tracks if they run at once.
         self._label, number = name, 1
         while self._label in trace.running:
             number += 1
-            self._label = f"{name} ({number})"
+            self._label = f"{name} #{number}"
         trace.running.add(self._label)
         self._loop, *self._workers = (trace.track(self._label, i) for i in range(_LOOP, workers))
         self._starting = set(range(workers))
 
     def add_span(self, name: str, began: float, ended: float, batch: int | None = None) -> None:
-        """To the loop's track."""
-        trace = self._trace
-        if trace.short_left > 0 or ended - began >= _SHORT:
-            trace.short_left -= 1
-            trace.pending.append((_loop_event, self._loop, name, began, ended, batch))
+        """To the loop's track. Where it would be called often, ask `limit` first."""
+        self.limit.count(ended)
+        self._trace.pending.append((_loop_event, self._loop, name, began, ended, batch))
 
-    def add_batch(self, worker_id: int, totals: WorkerTotals) -> None:
-        trace, timeline = self._trace, totals.timeline
-        if timeline is None or worker_id >= len(self._workers):
+    def add_batch(self, worker_id: int, timeline: Timeline, first_sample_at: int) -> None:
+        if worker_id >= len(self._workers):
             return
-        track, spans = self._workers[worker_id], timeline[1]
+        pending, track = self._trace.pending, self._workers[worker_id]
         if worker_id in self._starting:
             self._starting.discard(worker_id)
-            began = int(self._began * 1e9)
-            trace.pending.append((_span, track, "start", began, totals.first_sample_at, ""))
-        if trace.short_left > 0 or spans[-1][2] - spans[0][1] >= _SHORT * 1e9:
-            trace.short_left -= 1
-            trace.pending.append((_batch_events, track, timeline))
+            pending.append((_span, track, "start", int(self._began * 1e9), first_sample_at, ""))
+        pending.append((_batch_events, track, timeline))
 
     def do_chores(self, now: float) -> float:
         """Returns when they are next due."""
@@ -136,16 +122,17 @@ def _loop_event(track: int, name: str, began: float, ended: float, batch: int | 
 
 
 def _batch_events(track: int, timeline: Timeline) -> str:
-    batch, spans, slowest_ns, index = timeline
+    batch, began, times, slowest_ns, index = timeline
     args = details = f'"batch":{batch}'
     if slowest_ns:
         details += f',"slowest_sample_ms":{slowest_ns / 1e6:.3f}'
         if index is not None:
             details += f',"slowest_sample":{index if type(index) is int else json.dumps(index)}'
     events = []
-    for activity, began, ended in spans:
-        name = _NAMES[activity]
-        events.append(_span(track, name, began, ended, details if name == "dataset" else args))
+    for name, took in zip(_PARTS, times, strict=True):
+        if took:
+            events.append(_span(track, name, began, began + took, details))
+            began, details = began + took, args
     return ",\n".join(events)
 
 

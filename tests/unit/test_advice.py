@@ -69,6 +69,8 @@ JOBS = {
     ),
     "no workers": (epoch(7.5, (), trainer_cpu_seconds=10), r"try num_workers=4\. With no workers"),
     "no workers, no step": (epoch(10, (), trainer_cpu_seconds=10), r"try num_workers=16\."),
+    "no workers, a stream": (epoch(9, (), is_stream=True), "try num_workers.* part of the stream"),
+    "no workers, tiny batches": (epoch(9, (), batches=500_000), "use larger batches"),
     "no workers, no wait": (epoch(0.2, ()), None),
     "storage": (epoch(7.5, BUSY, user_cpu_seconds=1), r"use more .*num_workers=20\..* storage"),
     "storage, no step": (epoch(10, BUSY, user_cpu_seconds=0), r"use more .*num_workers=32\."),

@@ -46,7 +46,10 @@ class Epochs:
 
     def __init__(self, iterator: object, loader: Any, began: float) -> None:
         """Make it with the iterator, which is when the first epoch begins."""
-        self._name = type(getattr(loader, "dataset", None)).__name__
+        kind = type(getattr(loader, "dataset", None))
+        self._name = kind.__name__
+        # This layer does not import torch.
+        self._is_stream = any(each.__name__ == "IterableDataset" for each in kind.__mro__)
         self._workers = getattr(loader, "num_workers", 0)
         self._is_persistent = getattr(loader, "persistent_workers", False)
         self.prefetched = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
@@ -161,7 +164,7 @@ class Epochs:
             sampler_seconds=min(self._sampler, self._waited),
             first_batch_seconds=self._first_batch,
         )
-        figures = Figures(report, self._name, self._is_persistent, self.need)
+        figures = Figures(report, self._name, self._is_persistent, self._is_stream, self.need)
         figures.first_wait_seconds, figures.receiving_seconds = self._first_wait, self._receiving
         figures.trainer_cpu_seconds = seconds * self._cores_used()
         if totals:

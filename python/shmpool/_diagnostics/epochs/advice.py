@@ -15,6 +15,7 @@ _NOTABLE_SHARE = 0.05  # of the epoch, for the whole wait
 _NOTABLE_SECONDS = 0.1  # for its largest part
 _LARGE_PICKLE = 256 << 10  # bytes a batch
 _OVERHEAD = 0.002  # seconds, the most that it takes to ask for a small batch and to get it
+_WORTH_A_WORKER = 0.0003  # seconds to make a batch; a quicker one takes as long to hand over
 _FEWEST_BATCHES = 10  # from which to conclude that workers are spare
 
 _Cause = Callable[[Figures], str]
@@ -92,12 +93,15 @@ def _sampler(figures: Figures) -> str:
 def _no_workers(figures: Figures) -> str:
     report = figures.report
     loading = report.waited_seconds - report.sampler_seconds
+    if loading < _WORTH_A_WORKER * report.batches:
+        return "use larger batches. These are too quick to make for workers to gain anything."
     # Whose the trainer's CPU time was is not known, so the loading is taken to have had its share.
     cpu = figures.trainer_cpu_seconds * loading / report.seconds
-    count = max(1, Capacity(figures).workers_to_try(loading, cpu))
+    capacity = Capacity(figures)
+    count = max(1, capacity.workers_to_try(loading, cpu))
     return (
         f"try num_workers={count}. With no workers, the loop itself spent {loading:.2f} s of"
-        f" {report.seconds:.2f} s loading its batches."
+        f" {report.seconds:.2f} s loading its batches.{capacity.caveat()}"
     )
 
 

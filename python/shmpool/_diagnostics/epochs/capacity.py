@@ -43,6 +43,11 @@ class Capacity:
         batches = report.batches // self._figures.epochs
         return min(to_keep_up, to_fill_cores, batches, max(_MOST_WORKERS, 2 * self._workers))
 
+    def caveat(self) -> str:
+        """For advice to use more workers."""
+        words = " Each worker must read its own part of the stream, or samples will be repeated."
+        return words if self._figures.is_stream else ""
+
     def _affinity(self) -> str | None:
         machine = os.cpu_count() or 1
         unbound = ("", "false", "none", "disabled")
@@ -103,5 +108,5 @@ class Capacity:
         doing = "mostly waited, as for storage" if self._cpu < work / 2 else "were busy"
         return (
             f"use more workers: try num_workers={count}. The workers {doing}, and the job used"
-            f" only {use}."
+            f" only {use}.{self.caveat()}"
         )

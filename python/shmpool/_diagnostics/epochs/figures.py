@@ -51,6 +51,7 @@ class Figures:
     report: EpochReport
     name: str = ""  # of the dataset's class
     is_persistent: bool = False
+    is_stream: bool = False
     need: int = 0  # the size of pool at which no worker would have waited
     vitals: list[Vitals] = dataclasses.field(default_factory=list)
     empty_workers: int = 0  # whose stream ended before its first batch
@@ -103,7 +104,8 @@ class Figures:
     def __add__(self, earlier: "Figures") -> "Figures":
         """Times and counts add up. What describes a state is that of the later epoch."""
         slowest = max(self.report, earlier.report, key=lambda each: each.slowest_sample_seconds)
-        report = _sums(self.report, earlier.report) | {
+        report = _sums(self.report, earlier.report)
+        report |= {
             "private_bytes": self.report.private_bytes,
             "slowest_sample_seconds": slowest.slowest_sample_seconds,
             "slowest_sample": slowest.slowest_sample,

@@ -25,6 +25,8 @@ class WorkerMeter:
         self._trace_limit = RateLimit(workers) if settings.trace else None
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
+        self._first_sample_at = self._slowest = 0
+        self._slowest_index: int | str | None = None
         self._reset()
 
     def switch(self, activity: int) -> None:
@@ -100,4 +102,4 @@ class WorkerMeter:
         self._spent = [0] * len(Activity)
         self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
         self._warmup = self._outliers = self._slowest = self.given_back = 0
-        self._slowest_index: int | str | None = None
+        self._slowest_index = None

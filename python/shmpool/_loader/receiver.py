@@ -128,7 +128,7 @@ class BatchReceiver:
             if is_wanted:
                 self._backpressure.note_delivery(record.index, delivery.unpacker)
         if is_wanted and type(record) is protocol.Sent:
-            totals = WorkerTotals._make(record.totals)
+            totals = WorkerTotals(*record.totals)
             self._epochs.note_arrival(worker_id, totals, time.monotonic() - began)
         if failure is None:
             return item

@@ -90,7 +90,7 @@ def test_log_pickles_no_sample_a_second_time(reports):
 
 
 def test_loader_that_keeps_up_with_no_worker_to_spare_gets_no_advice(reports):
-    for _ in items(lambda _: time.sleep(0.01), 16):
+    for _ in items(lambda _: time.sleep(0.01), 16, persistent_workers=True):
         time.sleep(0.06)
     assert len(reports) == 1 and "advice" not in reports[0]
 

@@ -149,7 +149,8 @@ def test_slow_sample_of_a_failed_batch_is_not_taken_for_one_of_the_next():
         time.sleep({1: 0.4, 6: 0.2}.get(index, 0))
         return 1 // (index - 2)
 
-    running = iter(batches := loader(Made(read, 8), 4, num_workers=1))
+    batches = loader(Made(read, 8), 4, num_workers=1, multiprocessing_context="fork")
+    running = iter(batches)
     with contextlib.suppress(ZeroDivisionError):
         next(running)
     assert len(next(running)) == 4 and shmpool.epoch_report(batches).slowest_sample == 6

@@ -24,7 +24,7 @@ from .._diagnostics.failures.workers import WorkerGroup
 from .._startup import start_errors
 from .._startup.arguments import Readers
 from .._startup.snapshot import Series
-from . import protocol, registry, sweeping
+from . import protocol, registry
 from .backpressure import Backpressure
 from .receiver import TICK, BatchReceiver
 from .worker_config import DoneEvent, WorkerConfig
@@ -62,7 +62,6 @@ class LoaderSession:
         self._results = 0
         self.readers = Readers()
         self.snapshots: Series | None = None  # of the dataset, while workers are being started
-        self.sweep_offer: sweeping.Offer = None  # likewise
         self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
         iterator._worker_result_queue = self.receiver
         iterator._workers_done_event = self.config.done

@@ -61,7 +61,7 @@ class VitalsReader:
         self.due = self._cores_due = self._memory_due = self._began = 0
         self._first_peak = self._touched = 0
         self._memory = _core.PrivateMemory()
-        self._first_memory: tuple[int, int | None] | None = None
+        self._first_addresses = 0
         self._quota: cores.Quota | None = None
         self._throttled_before = 0
         self._cpu_before = 0.0, 0.0
@@ -106,7 +106,7 @@ class VitalsReader:
         self.packed = marshal.dumps(tuple(self._vitals))
 
     def _has_footprint(self) -> bool:
-        return self._first_memory is not None
+        return self._memory.bytes is not None
 
     def _private(self, faults: int, peak_kib: int) -> int:
         if (private := self._memory.bytes) is not None:
@@ -142,14 +142,12 @@ class VitalsReader:
         """Each call takes one short step, so that no batch is held up for long."""
         began, is_routine = time.thread_time_ns(), self._has_footprint()
         self._memory.advance(_LONGEST_STEP)
-        if (private := self._memory.bytes) is not None:
-            addresses = _addresses_unless_pagemap()
-            self._first_memory = self._first_memory or (private, addresses)
-            grown = private - self._first_memory[0]
-            if addresses is not None:
-                grown = min(grown, addresses - (self._first_memory[1] or 0))
-            # What one unusually large sample has left behind is gone by the next reading.
-            self.grown, self._last_grown = min(self._last_grown, grown), grown
+        grown = self._memory.grown
+        if (addresses := _addresses_unless_pagemap()) is not None:
+            self._first_addresses = self._first_addresses or addresses
+            grown = min(grown, addresses - self._first_addresses)
+        # What one unusually large sample has left behind is gone by the next reading.
+        self.grown, self._last_grown = min(self._last_grown, grown), grown
         pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
         self._memory_due = now + min(int(pause), _LONGEST_PAUSE)
 

@@ -13,8 +13,8 @@ bool pickles_as_its_base(py::handle type, py::handle base) {
 }
 
 bool is_only_bytes(py::handle dtype) {
-  constexpr int64_t kHasObjectsOrIsPickledAsList = 0x03;
-  return (as_int(dtype.attr("flags")) & kHasObjectsOrIsPickledAsList) == 0 &&
+  constexpr uint64_t kHasObjectsOrIsPickledAsList = 0x03;
+  return (static_cast<uint64_t>(as_int(dtype.attr("flags"))) & kHasObjectsOrIsPickledAsList) == 0 &&
          std::string_view("biufcmMSUV").find(dtype.attr("kind").cast<std::string_view>()) !=
              std::string_view::npos;
 }
@@ -52,7 +52,7 @@ std::optional<ArrayForm> ArrayForm::of(py::handle array) {
     const auto strides = exact.attr("strides").cast<std::vector<int64_t>>();
     std::vector<size_t> in_memory = axes;
     if (is_transposed)
-      std::ranges::stable_sort(in_memory, std::greater(), [&](size_t at) { return strides[at]; });
+      std::ranges::sort(in_memory, {}, [&](size_t at) { return std::pair(-strides[at], at); });
     is_kept = is_true(exact.attr("transpose")(in_memory).attr("flags").attr("c_contiguous")) &&
               offers_its_buffer(ndarray, dtype, is_transposed);
     if (is_kept) axes = in_memory;
@@ -62,8 +62,10 @@ std::optional<ArrayForm> ArrayForm::of(py::handle array) {
 
   const py::tuple strides(axes.size());
   int64_t step = as_int(dtype.attr("itemsize"));
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis)
-    strides[*axis] = std::exchange(step, step * sizes[*axis]);
+  for (size_t left = axes.size(); left > 0; --left) {
+    const size_t axis = axes[left - 1];
+    strides[axis] = std::exchange(step, step * sizes[axis]);
+  }
   return ArrayForm{.plain = std::ranges::is_sorted(axes) ? exact : exact.attr("transpose")(axes),
                    .shape = shape,
                    .dtype = dtype,

@@ -124,6 +124,7 @@ class Packer : public std::enable_shared_from_this<Packer> {
   static Strided elements_of(const Py_buffer& buffer);
   static const std::byte* start_of(const Source& source);
   py::object self() { return py::cast(shared_from_this()); }
+  py::object reduce_value(py::handle object);
   py::object reduce_array(py::handle array);
   py::object reduce_to_buffer(py::handle owner);
   // A value is any buffer, and arrives as its elements in C order. Returns false if it must travel

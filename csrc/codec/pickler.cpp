@@ -119,18 +119,21 @@ py::object Packer::reduce(py::handle object) {
   const py::object reducer = types.reducer_of(type);
   if (!reducer) {
     if (is_class) return declined;
-    if (array_base(type) != nullptr) {
-      if (py::object reduced = reduce_array(object)) return reduced;
-    } else if (native_base(type, "pyarrow.lib.Buffer") != nullptr && is_native(type)) {
-      return reduce_to_buffer(object);
-    }
+    if (py::object reduced = reduce_value(object)) return reduced;
   }
   if (rules_.for_batch && (has_hooks || reducer))
     return reduce_by_program.call(destination, self(), object);
   return reducer ? reducer(object) : reduce_ex.call(object, types.default_protocol);
 }
 
-// Null leaves the array to reduce itself.
+// Null leaves the object to reduce itself, here and in reduce_array().
+py::object Packer::reduce_value(py::handle object) {
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  if (array_base(type) != nullptr) return reduce_array(object);
+  const bool is_arrows = is_native(type) && native_base(type, "pyarrow.lib.Buffer") != nullptr;
+  return is_arrows ? reduce_to_buffer(object) : py::object();
+}
+
 py::object Packer::reduce_array(py::handle array) {
   static const Name nbytes("nbytes");
   const py::handle type = py::type::handle_of(array);

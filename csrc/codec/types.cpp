@@ -23,8 +23,8 @@ bool ClassProperty::of(PyTypeObject* type) {
 }
 
 py::object Types::reducer_of(PyTypeObject* type) const {
-  py::object found = entry_of(registered, type);
-  return found ? found : entry_of(copyreg, type);
+  if (py::object found = entry_of(registered, type)) return found;
+  return entry_of(copyreg, type);
 }
 
 py::object Types::plug_in_of(PyTypeObject* type) const {

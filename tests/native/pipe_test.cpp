@@ -28,7 +28,7 @@ TEST(write_at_once_never_waits_and_writes_whole_packets_or_nothing) {
       CHECK(is_all ? unread == got : unread.starts_with(got));
       unread.erase(0, got.size());
     }
-    CHECK((fcntl(ends[1], F_GETFL) & O_NONBLOCK) == 0);
+    CHECK((static_cast<unsigned>(fcntl(ends[1], F_GETFL)) & O_NONBLOCK) == 0);
   }
 }
 

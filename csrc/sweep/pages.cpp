@@ -69,7 +69,7 @@ uint64_t measure_page_fault(const SharedCopy& copy, size_t index) {
     bytes[number * page] = ~bytes[number * page];
     spent += os::thread_time() - began;
   }
-  return spent / pages;
+  return spent / std::max<uint64_t>(1, pages);
 }
 
 }  // namespace shmpool::sweep

@@ -13,14 +13,16 @@ namespace {
 void bind_types(py::module_& module) {
   module.def("describe_types",
              [](const py::dict& registered, const py::dict& copyreg, const py::object& has_hooks,
-                const py::object& is_transparent, const py::object& token, const py::object& same,
-                const py::int_& default_protocol) {
+                const py::object& is_transparent, const py::object& is_programs_code,
+                const py::object& token, const py::object& same, const py::int_& default_protocol) {
                Types::known = new Types{.registered = registered,
                                         .copyreg = copyreg,
                                         .plug_ins = {},
                                         .tensor_types = py::tuple(),
                                         .has_programs_hooks = ClassProperty(has_hooks),
                                         .is_transparent = ClassProperty(is_transparent),
+                                        .is_programs_code = is_programs_code,
+                                        .programs_reducers = {},
                                         .token = token,
                                         .same = same,
                                         .default_protocol = default_protocol};

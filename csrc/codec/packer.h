@@ -89,7 +89,7 @@ class Packer : public std::enable_shared_from_this<Packer> {
   py::object destination;
   py::list dtypes, fallback;
   uint64_t uncopied_bytes = 0, copied_bytes = 0, shared_bytes = 0, pickled_bytes = 0;
-  bool met_user_code = false;
+  bool met_user_code = false, only_if_plain = false;
 
  private:
   struct View {

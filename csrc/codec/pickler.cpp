@@ -80,13 +80,15 @@ void use_picklers(py::object make) {
   block_type = py::type::of<BlockObject>();
 }
 
-py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit) {
+py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
+                  bool only_if_plain) {
   // A memo never shrinks, and clearing it takes as long as it is large.
   constexpr uint64_t kLongestToReuse = 16 << 10;
   static Pickler* idle = nullptr;
   std::unique_ptr<Pickler> pickler(std::exchange(idle, nullptr));
   if (!pickler) pickler = std::make_unique<Pickler>();
   const auto packer = std::make_shared<Packer>(destination, rules);
+  packer->only_if_plain = only_if_plain;
   pickler->dump(item, *packer);
   if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
   if (py::object whole = packer->whole_pickle(limit); !whole.is_none()) return whole;
@@ -111,6 +113,7 @@ py::object Packer::reduce(py::handle object) {
     return as_view();
   }
 
+  if (only_if_plain && !types.is_plain(type)) throw std::runtime_error("the item is not plain");
   const bool has_hooks = rules_.for_batch && types.has_programs_hooks.of(type);
   if (has_hooks) before_user_code();
   if (const py::object plug_in = types.plug_in_of(type)) {

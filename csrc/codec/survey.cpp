@@ -27,17 +27,6 @@ bool is_built_in_container(PyObject* object) {
   return PyTuple_CheckExact(object) || PyList_CheckExact(object) || PyDict_CheckExact(object);
 }
 
-// Objects can be the elements of an array, and can hide in the fields and metadata of its dtype.
-bool has_only_numbers(py::handle array) {
-  static const Name dtype_of("dtype");
-  static const Name kind("kind");
-  static const Name metadata("metadata");
-  const py::object dtype = dtype_of.of(array);
-  return std::string_view("biufcmMSU").find(kind.of(dtype).cast<std::string_view>()) !=
-             std::string_view::npos &&
-         metadata.of(dtype).is_none();
-}
-
 class Survey {
  public:
   py::object tensors_of(py::handle item) {
@@ -68,10 +57,8 @@ class Survey {
         tensors_.append(object);
         return true;
       }
-      if (types.reducer_of(type)) return false;
-      if (PyType_Check(object.ptr())) return !types.has_programs_hooks.of(type);
-      if (type == array_base(type)) return has_only_numbers(object);
-      if (!types.is_transparent.of(type)) return false;
+      if (types.reducer_of(type) || types.has_programs_hooks.of(type)) return false;
+      if (!types.is_transparent.of(type)) return true;
     }
     // An object that has no reference but its container's and this one cannot be met again.
     const bool is_new = object.ref_count() <= 2 || seen_.insert(object.ptr()).second;

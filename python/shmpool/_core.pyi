@@ -188,6 +188,7 @@ def describe_types(
     copyreg: dict[type, Any],
     has_programs_hooks: Callable[[type], bool],
     is_transparent: Callable[[type], bool],
+    is_programs_code: Callable[[object], bool],
     token: object,
     same: Callable[[Any], Any],
     default_protocol: int,
@@ -202,7 +203,9 @@ def describe_torch(
 def register_plug_in(base: type, plug_in: Callable[[Packer, Any], Any], /) -> None: ...
 def use_picklers(make: Callable[[Any, Any, Any], object], /) -> None: ...
 def tensors_if_plain(item: object, /) -> list[Any] | None: ...
-def encode(item: object, destination: object, rules: Rules, limit: int, /) -> bytes | Packer: ...
+def encode(
+    item: object, destination: object, rules: Rules, limit: int, only_if_plain: bool, /
+) -> bytes | Packer: ...
 
 @final
 class Packer:

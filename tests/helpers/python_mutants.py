@@ -61,8 +61,8 @@ MUTANTS = {
     ),
     "a class with a hook of the program's counts as plain": Mutant(
         "_codec/plain.py",
-        " and not has_programs_hooks(kind)",
-        "",
+        "return any(map(is_programs_code, hooks))",
+        "return False",
         PROGRAMS_CODE + "hook_that_a_class_gets_later_runs_on_the_feeder[method]",
     ),
     "put leaves a plain item's tensors to a busy feeder": Mutant(

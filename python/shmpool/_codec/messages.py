@@ -38,12 +38,17 @@ def register(base: type, plug_in: Callable[[_core.Packer, Any], Any]) -> None:
     _core.register_plug_in(base, plug_in)
 
 
-def encode(item: object, destination: Destination) -> bytes | _core.Packer:
+def encode(
+    item: object, destination: Destination, only_if_plain: bool = False
+) -> bytes | _core.Packer:
     """Returns an ordinary pickle if that is short and names no view.
 
     A packer holds its blocks until it is committed. A batch's must be filled before that.
+    With `only_if_plain` it raises before it would run any of the program's code.
     """
-    return _core.encode(item, destination, destination.rules, destination.longest_pickle)
+    return _core.encode(
+        item, destination, destination.rules, destination.longest_pickle, only_if_plain
+    )
 
 
 def commit(packer: _core.Packer) -> Message:
@@ -177,6 +182,7 @@ _core.describe_types(
     copyreg.dispatch_table,
     plain.has_programs_hooks,
     plain.is_transparent,
+    plain.is_programs_code,
     TOKEN,
     same,
     pickle.DEFAULT_PROTOCOL,

@@ -23,6 +23,8 @@ _LIBRARIES = {
     *("types", "torch._C", "torch._tensor", "torch.storage", "torch.serialization"),
     *("torch.nn.parameter", "torch.nn.modules.module", "torch.multiprocessing.reductions"),
 }
+# Their own classes are plain. A subclass is not, since their hooks may call its methods.
+_TABLE_LIBRARIES = {"pandas", "pyarrow"}
 # The classes written in C whose pickle has just what the garbage collector sees in them.
 _SIMPLE = {
     *("object", "list", "tuple", "dict", "set", "frozenset", "range", "slice", "ellipsis"),
@@ -30,7 +32,6 @@ _SIMPLE = {
     *("collections.defaultdict", "types.SimpleNamespace", "typing.Generic"),
     *("torch.Size", "torch.dtype", "torch.device"),
 }
-_NUMBERS = {"numpy.number", "numpy.bool", "numpy.bool_"}
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 
 
@@ -40,7 +41,7 @@ def are_plain_tensors(tensors: list[Any]) -> bool:
 
 
 def tensors_if_plain(item: object) -> list[Any] | None:
-    """The tensors in an item that is plain as a whole, or None for any other item."""
+    """The tensors in an item, or None if a quick look finds something in it that is not plain."""
     tensors = _core.tensors_if_plain(item)
     return None if tensors and not are_plain_tensors(tensors) else tensors
 
@@ -52,6 +53,9 @@ def is_plain_class(kind: type) -> bool:
 
 
 def has_programs_hooks(kind: type) -> bool:
+    # A compiled function, such as those that rebuild a frame, is pickled by its name.
+    if _package_of(kind) in _TABLE_LIBRARIES or kind.__name__ == "cython_function_or_method":
+        return False
     is_container = any(base.__name__ in _CONTAINERS for base in kind.__mro__)
     hooks = _hooks_of(kind, _HOOKS + _CONTAINER_HOOKS * is_container)
     hooks += _hooks_of(type(kind), ("__getattribute__", "__getattr__"))
@@ -59,9 +63,9 @@ def has_programs_hooks(kind: type) -> bool:
 
 
 def is_transparent(kind: type) -> bool:
-    """Whether an instance has no hook of the program's, and shows all that its pickle holds."""
+    """Whether the garbage collector sees in an instance just what its pickle holds."""
     native = {_name_of(base) for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE}
-    return (native <= _SIMPLE or bool(native & _NUMBERS)) and not has_programs_hooks(kind)
+    return native <= _SIMPLE and _package_of(kind) not in _TABLE_LIBRARIES
 
 
 def is_programs_code(function: object) -> bool:
@@ -74,6 +78,10 @@ def is_programs_code(function: object) -> bool:
 
 def _hooks_of(kind: type, names: tuple[str, ...]) -> list[object]:
     return [vars(base)[name] for base in kind.__mro__ for name in names if name in vars(base)]
+
+
+def _package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
 
 
 def _name_of(kind: type) -> str:

@@ -60,8 +60,10 @@ class EncodedItem:
             messages.withdraw(self._message)
 
 
-def encode(item: object, channel: Channel | None) -> bytes | EncodedItem:
-    encoded = messages.encode(item, channel or _NOBODY)
+def encode(
+    item: object, channel: Channel | None, only_if_plain: bool = False
+) -> bytes | EncodedItem:
+    encoded = messages.encode(item, channel or _NOBODY, only_if_plain)
     if channel is None:
         return encoded if isinstance(encoded, bytes) else _without_channel(encoded)
     if not isinstance(encoded, bytes):

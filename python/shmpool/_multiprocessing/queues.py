@@ -117,7 +117,7 @@ def _do_early(self: Any, item: object, tensors: list[Any]) -> object:
     """Returns the encoded item, or the item itself if it is left to the feeder."""
     try:
         if _is_idle(self):
-            encoded = items.encode(item, pipes.channel_of(self._writer))
+            encoded = items.encode(item, pipes.channel_of(self._writer), only_if_plain=True)
             return Pickled(encoded) if isinstance(encoded, bytes) else encoded
         for tensor in tensors:
             tensor.untyped_storage().share_memory_()
@@ -125,7 +125,8 @@ def _do_early(self: Any, item: object, tensors: list[Any]) -> object:
         if self._on_queue_feeder_error is _Queue._on_queue_feeder_error:
             raise  # but an executor's put must not, and its feeder will fail that one task
     except Exception as error:
-        # The feeder meets the same error and reports it as on stock, or has the deeper stack.
+        # The item is not plain after all, or too deep for this stack, or the feeder will meet the
+        # same error and report it as on stock.
         if is_interrupt(error):
             raise
     return item

@@ -17,7 +17,7 @@ from torch.multiprocessing import get_all_sharing_strategies, get_sharing_strate
 
 import shmpool
 from forked import fork, succeeded
-from support import MIB, Numbered, check, check_epoch, items, loader, pattern, python
+from support import MIB, Numbered, call, check, check_epoch, items, loader, pattern, python
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
@@ -71,10 +71,14 @@ def test_stats_keeps_its_first_five_fields_and_is_an_immutable_value():
         stats.used_bytes = 0
 
 
-def test_calls_before_there_is_a_pool_do_nothing():
+def make_calls_before_there_is_a_pool():
     assert (shmpool.trim(), shmpool.disable()) == (None, None)
     assert not any(dataclasses.astuple(shmpool.stats()))
     assert get_sharing_strategy() == "file_descriptor" and "shmpool" in get_all_sharing_strategies()
+
+
+def test_calls_before_there_is_a_pool_do_nothing():
+    call(make_calls_before_there_is_a_pool)  # the test runner may have a sharing pool by now
 
 
 def test_error_is_a_runtime_error_that_can_be_built_from_text_and_pickled():

@@ -14,6 +14,7 @@ import threading
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -111,6 +112,7 @@ HIDING_PLACES = {
     "exception": ValueError,
     "object array": hide_in_an_array,
     "dtype": lambda item: np.zeros(1, np.dtype(float, metadata={"part": item})),
+    "frame": lambda item: pd.DataFrame({"number": [1.5], "part": [item]}),
     "method": lambda item: item.__sizeof__,
     "list subclass": lambda _: Noting(),
     "__getattr__": lambda _: Looking(),
@@ -140,6 +142,12 @@ def test_hook_that_a_class_gets_later_runs_on_the_feeder(change, monkeypatch):
         monkeypatch.setitem(copyreg.dispatch_table, Changed, noting((int, ())))
     queue.put(Changed())
     assert receive(queue) == 0 and THREADS == ["QueueFeederThread"]
+
+
+def test_frame_is_written_at_once():
+    queue, frame = FORK.Queue(), pd.DataFrame({"number": np.arange(MIB), "text": "word"})
+    queue.put(frame)
+    assert not queue.empty() and queue._thread is None and receive(queue).equals(frame)
 
 
 def test_mode_of_the_callers_thread_sees_nothing_of_a_put():

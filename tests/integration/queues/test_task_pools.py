@@ -86,8 +86,10 @@ def wait_for_death(pid):
     """As a callback, this keeps the next result unread until its sender has gone."""
 
     def dead():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            # Under gVisor, a process can be a zombie before its descriptors are closed.
+            is_zombie = psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+            return is_zombie and not os.listdir(f"/proc/{pid}/fd")
         return True
 
     wait_until(dead)

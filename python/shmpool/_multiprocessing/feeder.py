@@ -8,6 +8,7 @@ which does not wait, so that it can be joined before its items are read.
 
 import pickle
 import selectors
+import threading
 import time
 import types
 from multiprocessing import connection, queues, util
@@ -21,6 +22,8 @@ from . import items, pipes
 from .items import EncodedItem, Pickled
 
 _queues: Any = queues  # for their private names
+# An attribute of the thread. The loop keeps an item that it failed to pickle until its next one.
+KEEPS_AN_ITEM = "_shmpool_keeps_an_item"
 _MOST_AHEAD = 64 << 20
 _VALUE_BYTES_FOR_ONE_OF_PADDING = 4096
 
@@ -61,9 +64,16 @@ def commit(encoded: EncodedItem) -> bytes:
 class _Feeder:
     def __init__(self, send_bytes: Any, has_own_hook: bool) -> None:
         self._send_bytes, self._has_own_hook = send_bytes, has_own_hook
+        self._thread = vars(threading.current_thread())
         self._writer = getattr(send_bytes, "__self__", None)
 
     def dumps(self, item: Any) -> Any:
+        self._thread[KEEPS_AN_ITEM] = True
+        message = self._encode(item)
+        self._thread[KEEPS_AN_ITEM] = False
+        return message
+
+    def _encode(self, item: Any) -> Any:
         kind = type(item)
         if kind is Pickled:
             return item.data

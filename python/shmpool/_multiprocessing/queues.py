@@ -102,7 +102,10 @@ def _may_do_early(self: Any) -> bool:
 
 
 def _is_idle(self: Any) -> bool:
-    return self._thread is None or (not self._buffer and bool(self._notempty._waiters))
+    if self._thread is None:
+        return True
+    is_waiting = not self._buffer and bool(self._notempty._waiters)
+    return is_waiting and not getattr(self._thread, feeder.KEEPS_AN_ITEM, False)
 
 
 def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | None:

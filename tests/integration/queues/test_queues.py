@@ -396,7 +396,7 @@ def test_other_pickling_errors_go_to_the_feeders_hook(pool):
     queue, usage = Reporting(1), Usage()
     queue.put(["first", batch(1), threading.Lock()])
     assert queue.errors.get(timeout=PATIENCE) == (TypeError, "first")
-    queue.put(Tagged(pattern(2)), timeout=PATIENCE)  # a feeder keeps an item until its next one
+    queue.put(pattern(2), timeout=PATIENCE)
     assert holds(receive(queue), 2)
     usage.wait_for_return()
     wait_until(lambda: shmpool.stats().used_bytes == 0)

@@ -172,6 +172,7 @@ TABLES: dict[tuple[str, str], list[Column]] = {
         *map(growth, REMEDIES),
     ],
     ("growth", "Samples a second"): by_source("per_s", REMEDIES),
+    ("growth", "Workers' CPU time, µs a sample"): by_source("worker_cpu_us", REMEDIES),
     ("diagnostics", "Job"): [
         ("Cost, of the loop's time", cost_of_diagnostics),
         medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),

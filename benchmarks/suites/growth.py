@@ -115,7 +115,12 @@ DATA = {
         needs=("pandas",),
     ),
     "coco": Data(
-        "`CocoDetection`", coco, coco_items, read_coco, needs=("torchvision", "pycocotools.coco")
+        "`CocoDetection`",
+        coco,
+        coco_items,
+        read_coco,
+        0.0025,  # Its picture is tiny, and decoding one of COCO's size takes this long.
+        ("torchvision", "pycocotools.coco"),
     ),
 }
 
@@ -157,10 +162,14 @@ def train(name: str, source: str, seconds: str) -> None:
         multiprocessing_context="fork",
     )
     size = (memory.root.memory_info().rss - before) / MIB
+    ended_before = sum(memory.root.cpu_times()[2:4])
     base, began = memory.sample(), time.monotonic()
     samples = sum(len(batch) for _ in range(epochs) for batch in loader)
     took = time.monotonic() - began
-    announce(began=began, seconds=took, per_s=samples / took, base_mib=base, dataset_mib=size)
+    running = sum(sum(each.cpu_times()[:2]) for each in memory.root.children())
+    ended = sum(memory.root.cpu_times()[2:4]) - ended_before
+    figures = {"per_s": samples / took, "worker_cpu_us": 1e6 * (running + ended) / samples}
+    announce(began=began, seconds=took, base_mib=base, dataset_mib=size, **figures)
     del loader
     os._exit(0)  # Freeing the dataset would only keep the next case waiting.
 

@@ -55,6 +55,7 @@ void shmpool::bind_limits(py::module_& module) {
       .def(py::init<std::string, bool, int>(), "root"_a = "", "check"_a = true, "pid"_a = 0)
       .def("host", &Headroom::host)
       .def("cgroup", &Headroom::cgroup)
+      .def("tightest", &Headroom::tightest)
       .def("oom_kills", &Headroom::oom_kills)
       .def("require", &Headroom::require)
       .def("spare", &Headroom::spare)

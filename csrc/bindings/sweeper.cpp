@@ -28,8 +28,6 @@ void bind_sweeper(py::module_& module) {
            })
       .def_property_readonly("given_back", &Sweeper::given_back);
 
-  module.def("time_in_activity", [](const Member& member) { return os::now() - member.since; });
-
   module.def("private_bytes", &private_bytes);
   py::class_<PrivateMemory>(module, "PrivateMemory")
       .def(py::init([] { return PrivateMemory("/proc/self", 1024); }))

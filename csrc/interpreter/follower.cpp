@@ -41,7 +41,7 @@ struct Follower {
          {.slot = Py_tp_iternext, .pfunc = reinterpret_cast<void*>(next)},
          {.slot = Py_tp_dealloc, .pfunc = reinterpret_cast<void*>(destroy)},
          {}}};
-    PyType_Spec spec{.name = "shmpool._core.Follower",
+    PyType_Spec spec{.name = "shmpool._base._core.Follower",
                      .basicsize = sizeof(Follower),
                      .itemsize = 0,
                      .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,

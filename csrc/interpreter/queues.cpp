@@ -15,9 +15,9 @@ void give(const py::object& lock) {
 
 }  // namespace
 
-bool put_at_once(const py::object& slots, const py::object& lock, const py::object& tasks, int fd,
-                 std::string_view packet) {
-  if (!take(slots)) return false;
+bool put_at_once(const py::object& capacity, const py::object& lock, const py::object& tasks,
+                 int fd, std::string_view packet) {
+  if (!take(capacity)) return false;
   bool written = false;
   if (take(lock)) {
     if (!tasks.is_none()) give(tasks);
@@ -25,13 +25,14 @@ bool put_at_once(const py::object& slots, const py::object& lock, const py::obje
     if (!tasks.is_none() && !written) take(tasks);
     give(lock);
   }
-  if (!written) give(slots);
+  if (!written) give(capacity);
   return written;
 }
 
-bool wait_for_slot(const py::object& slots, const py::object& block, const py::object& timeout) {
-  const bool found = is_true(slots.attr("acquire")(block, timeout));
-  if (found) give(slots);
+bool wait_until_not_full(const py::object& capacity, const py::object& block,
+                         const py::object& timeout) {
+  const bool found = is_true(capacity.attr("acquire")(block, timeout));
+  if (found) give(capacity);
   return found;
 }
 

@@ -84,7 +84,7 @@ void Ledger::release(Slot slot, BlockId id) noexcept {
   mark_dirty(id);
 }
 
-void Ledger::sweep() {
+void Ledger::free_unheld() {
   for (uint32_t chunk = 0; chunk < state_.chunks; ++chunk) {
     if (state_.dirty[chunk] == 0) continue;
     for_each_bit(chunk, state_.dirty[chunk].exchange(0), [&](uint32_t word) {

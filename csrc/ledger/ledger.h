@@ -114,7 +114,7 @@ class Ledger {
   void hold(Slot slot, BlockId id);
   void release(Slot slot, BlockId id) noexcept;
   // Frees the blocks and channels that nobody holds any more.
-  void sweep();
+  void free_unheld();
 
   // Requires enough free claims, and that the caller holds the blocks.
   Handle send(std::span<const BlockId> ids, const Owner& owner);

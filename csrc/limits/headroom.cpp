@@ -145,6 +145,12 @@ std::optional<MemoryLimit> Headroom::cgroup() const {
   return tightest;
 }
 
+MemoryLimit Headroom::tightest() const {
+  const MemoryLimit machine = host();
+  const MemoryLimit job = cgroup().value_or(machine);
+  return job.available <= machine.available ? job : machine;
+}
+
 std::optional<uint64_t> Headroom::oom_kills() const {
   if (!cgroup()) return field(text::of(root_ + "/proc/vmstat"), "oom_kill");
   for (const auto& group : cgroups_.directories) {

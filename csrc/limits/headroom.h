@@ -38,6 +38,8 @@ class Headroom {
   [[nodiscard]] MemoryLimit host() const;
   // The tightest of this process's cgroup and its ancestors, if any has a limit.
   [[nodiscard]] std::optional<MemoryLimit> cgroup() const;
+  // Whichever of those two has less left.
+  [[nodiscard]] MemoryLimit tightest() const;
   // Kills so far in this cgroup, or on the host if there is no limit; nothing if not counted.
   [[nodiscard]] std::optional<uint64_t> oom_kills() const;
 

@@ -65,14 +65,17 @@ void PrivateMemory::advance(uint64_t time) try {
   if (!probes_.empty()) return;
   inherited_ = anonymous_at_start_ - std::min(anonymous_at_start_, static_cast<uint64_t>(sum_));
   if (!first_inherited_) first_inherited_ = inherited_;
+  own_ = anonymous_at_start_ - *inherited_;
 } catch (const std::system_error&) {
   probes_.clear();
   inherited_ = first_inherited_ = 0;
+  own_ = 0;
 }
 
 std::optional<uint64_t> PrivateMemory::bytes() const {
   if (!inherited_) return {};
-  return anonymous_ - std::min(anonymous_, *inherited_);
+  // What has gone since the last pass may have been the parent's, as it is after a sweep.
+  return std::max(own_, anonymous_ - std::min(anonymous_, *inherited_));
 }
 
 int64_t PrivateMemory::grown() const {

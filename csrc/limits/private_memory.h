@@ -45,6 +45,7 @@ class PrivateMemory {
   std::string parent_;         // empty unless its pages have to be looked at too
   std::vector<Probe> probes_;  // those that this pass has yet to read
   double sum_ = 0;
+  uint64_t own_ = 0;                                 // by the latest pass
   uint64_t anonymous_ = 0, anonymous_at_start_ = 0;  // now, and as this pass began
   std::optional<uint64_t> first_anonymous_;
   // The anonymous memory that is still the parent's, by the latest pass and by the first.

@@ -12,7 +12,7 @@ namespace shmpool {
 Block Pool::open_channel() {
   const LockGuard lock(*this);
   const Slot holder = slot();
-  ledger_.sweep();
+  ledger_.free_unheld();
   if (ledger_.full()) reap_here();
   if (ledger_.full()) add_chunk();
   return hold(ledger_.allocate(holder, 0));
@@ -83,8 +83,8 @@ void Pool::reap_here() {
   const auto is_gone = [&](const Owner& owner) {
     return owner.pool_id == id() && !ledger_.lives(owner);
   };
-  ledger_.sweep();
-  while (ledger_.drop_messages(is_gone)) ledger_.sweep();
+  ledger_.free_unheld();
+  while (ledger_.drop_messages(is_gone)) ledger_.free_unheld();
 }
 
 // A batch may lie on a queue whose channel is in the sharing pool. That pool is asked under its

@@ -102,7 +102,7 @@ std::optional<Block> Pool::take(uint64_t size, uint64_t most_used, Runner slow) 
   };
   std::optional<LockGuard> lock(std::in_place, *this);
   const Slot holder = slot();
-  ledger_.sweep();
+  ledger_.free_unheld();
   auto offset = find();
   if (!offset || too_full() || ledger_.full() ||
       !backing_.covers({.offset = *offset, .size = size})) {

@@ -58,7 +58,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   [[nodiscard]] const Headroom& headroom() const { return headroom_; }
   [[nodiscard]] Header& header() const { return segment_.header(); }
 
-  // Never waits for room: sweeps, reaps the dead, grows, and then throws Shortage.
+  // Never waits for room: frees unheld blocks, reaps the dead, grows, and then throws Shortage.
   Block allocate(uint64_t size, Runner slow = run_here);
   // For a block that is not needed yet: nothing, unless `spare` more bytes would fit after it.
   std::optional<Block> allocate_ahead(uint64_t size, uint64_t spare, Runner slow = run_here);

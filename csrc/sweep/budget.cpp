@@ -10,8 +10,7 @@
 namespace shmpool::sweep {
 namespace {
 
-// The promise is 3%. The rest is for what cannot be measured, such as colder caches.
-constexpr double kShare = 0.028;
+constexpr double kShare = 0.03;
 
 }  // namespace
 

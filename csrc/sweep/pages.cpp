@@ -58,18 +58,20 @@ uint64_t drop_unchanged(const Standstill& /*still*/, const SharedCopy& copy, siz
 uint64_t measure_page_fault(const SharedCopy& copy, size_t index) {
   const uint64_t page = os::page_size();
   const os::OwnedMapping scratch = map_place(copy, index);
-  const uint64_t pages = std::min<uint64_t>(64, scratch.bytes().size() / page);
+  const uint64_t step = 8 * page;  // about as far apart as a dataset's pages are
+  const uint64_t size = scratch.bytes().size();
   volatile std::byte* const bytes = scratch.bytes().data();
-  uint64_t spent = 0;
-  for (uint64_t number = 0; number < pages; ++number) bytes[number * page] = std::byte{};
-  for (uint64_t number = 0; number < pages; ++number) {
-    os::revert_to_file(scratch.bytes().subspan(number * page, page));
+  uint64_t least = os::kUnlimited;
+  for (int round = 0; round < 3; ++round) {
     const uint64_t began = os::thread_time();
     // Python often reads an object before it writes the count, which makes two faults.
-    bytes[number * page] = ~bytes[number * page];
-    spent += os::thread_time() - began;
+    for (uint64_t at = 0; at < size; at += step) bytes[at] = ~bytes[at];
+    least = std::min(least, os::thread_time() - began);
+    for (uint64_t at = 0; at < size; at += step)
+      os::revert_to_file(scratch.bytes().subspan(at, page));
   }
-  return spent / std::max<uint64_t>(1, pages);
+  // The dataset's faults find nothing in the processor's caches, and take half as long again.
+  return 3 * least / 2 / ((size + step - 1) / step);
 }
 
 }  // namespace shmpool::sweep

@@ -30,33 +30,27 @@ SharedCopy::SharedCopy(std::vector<Region> regions, uint64_t workers)
       workers_(workers),
       file_(os::File::in_memory("shmpool-sweep")),
       table_(os::OwnedMapping::shared_with_forks(sizeof(Totals) +
-                                                 (regions_.size() * sizeof(Place)))) {}
+                                                 (regions_.size() * sizeof(State)))) {}
 
 SharedCopy::Totals& SharedCopy::totals() const {
   return *reinterpret_cast<Totals*>(table_.bytes().data());
 }
 
-SharedCopy::Place& SharedCopy::place(size_t index) const {
-  return reinterpret_cast<Place*>(table_.bytes().data() + sizeof(Totals))[index];
+std::atomic<SharedCopy::State>& SharedCopy::state_of(size_t index) const {
+  return reinterpret_cast<std::atomic<State>*>(table_.bytes().data() + sizeof(Totals))[index];
 }
 
-void SharedCopy::add_copied(size_t index, uint64_t bytes) {
-  place(index).copied += bytes;
-  totals().copied += bytes;
-}
-
-bool SharedCopy::is_worth_writing(size_t index) const {
+bool SharedCopy::is_worth_writing(size_t index, uint64_t copied) const {
   // Where a dataset changes what it reads, one worker's bytes are of no use to the others. So the
   // writers go only so far ahead of the regions that have proved useful.
   const uint64_t most_written = std::max(kLeastRegions, size() / 8) + (2 * totals().confirmed);
-  return place(index).state == State::kEmpty &&
-         place(index).copied >= regions_[index].bytes.size() && totals().copied >= kLeastCopied &&
-         totals().written < most_written;
+  return state_of(index) == State::kEmpty && copied * workers_ >= regions_[index].bytes.size() &&
+         totals().copied >= kLeastCopied && totals().written < most_written;
 }
 
 bool SharedCopy::write(size_t index, const Headroom& headroom) {
   const auto bytes = regions_[index].bytes;
-  std::atomic<State>& state = place(index).state;
+  std::atomic<State>& state = state_of(index);
   State empty = State::kEmpty;
   if (!state.compare_exchange_strong(empty, State::kClaimed)) return false;
   try {
@@ -73,10 +67,10 @@ bool SharedCopy::write(size_t index, const Headroom& headroom) {
   return true;
 }
 
-bool SharedCopy::is_written(size_t index) const { return place(index).state >= State::kWritten; }
+bool SharedCopy::is_written(size_t index) const { return state_of(index) >= State::kWritten; }
 
 void SharedCopy::confirm(size_t index) {
-  if (place(index).state.exchange(State::kConfirmed) == State::kWritten) {
+  if (state_of(index).exchange(State::kConfirmed) == State::kWritten) {
     totals().confirmed += regions_[index].bytes.size();
   }
 }

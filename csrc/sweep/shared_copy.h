@@ -29,10 +29,11 @@ class SharedCopy {
   [[nodiscard]] const os::File& file() const { return file_; }
   [[nodiscard]] uint64_t offset_of(size_t index) const { return offsets_[index]; }
 
-  // Adds to what all the workers together have copied of a region.
-  void add_copied(size_t index, uint64_t bytes);
-  // Whether the region is yet to be written, and would take less than the workers' copies of it.
-  [[nodiscard]] bool is_worth_writing(size_t index) const;
+  // Adds to what all the workers together have copied.
+  void add_copied(uint64_t bytes) { totals().copied += bytes; }
+  // Whether the region is yet to be written, and would take less than the workers' copies of
+  // it, if each has `copied` as many bytes.
+  [[nodiscard]] bool is_worth_writing(size_t index, uint64_t copied) const;
   // Writes this process's bytes of the region, unless another worker has begun to. Throws Shortage
   // if they do not fit.
   bool write(size_t index, const Headroom& headroom);
@@ -45,19 +46,15 @@ class SharedCopy {
   struct Totals {
     std::atomic<uint64_t> copied, written, confirmed;
   };
-  struct Place {
-    std::atomic<uint64_t> copied;
-    std::atomic<State> state;
-  };
 
   [[nodiscard]] Totals& totals() const;
-  [[nodiscard]] Place& place(size_t index) const;
+  [[nodiscard]] std::atomic<State>& state_of(size_t index) const;
 
   std::vector<Region> regions_;
   std::vector<uint64_t> offsets_;  // of each place, and of the end of the last
   uint64_t workers_;
   os::File file_;
-  os::OwnedMapping table_;  // the totals, and then the places
+  os::OwnedMapping table_;  // the totals, and then each place's state
 };
 
 }  // namespace shmpool::sweep

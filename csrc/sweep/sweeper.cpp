@@ -14,8 +14,12 @@ namespace shmpool::sweep {
 namespace {
 
 constexpr uint64_t kMillisecond = 1'000'000;
-constexpr uint64_t kLongestSweep = 25 * kMillisecond;  // or a tenth of the last batch's time
-constexpr uint64_t kLeastGrowth = 4 << 20;             // between two passes
+constexpr uint64_t kLongestSweep = 25 * kMillisecond;   // or a tenth of the last batch's time
+constexpr uint64_t kShortestSweep = 10 * kMillisecond;  // a standstill takes about one
+constexpr uint64_t kSpareBudget = 50 * kMillisecond;    // with more, passes are half as long
+constexpr uint64_t kLeastGrowth = 4 << 20;              // between two sweeps
+constexpr uint64_t kAllowance = 14 << 20;               // of copied pages, for each worker
+constexpr uint64_t kMostSteps = 6;                      // of a pass
 constexpr uint64_t kMostPatience = 8;
 constexpr uint64_t kRoomPerWorker = 24 << 20;  // with less headroom than this, memory is short
 
@@ -70,24 +74,43 @@ bool Sweeper::is_due(uint64_t now) {
   if (pid_ != os::process_id()) return false;
   const uint64_t faulted = faulted_bytes();
   const uint64_t growth = faulted - faulted_at_pass_;
-  if (next_ == 0 && growth < kLeastGrowth) return false;
+  if (passed_at_ == 0 && growth < kLeastGrowth) return false;
   paid_until_ = os::thread_time();
   if (now >= next_look_time_ || faulted >= next_look_faulted_) look_at_headroom(now, faulted);
-  if (next_ == 0 && growth < patience_ * growth_between_passes()) return false;
+  due_ = regions_due(growth);
+  if (due_ <= next_) return false;
   if (is_short_) return true;
   budget_.earn();
-  if (budget_.exceeds(last_wait_)) return true;
+  if (budget_.exceeds(last_wait_ + kShortestSweep)) return true;
   next_count_ = now + (10 * kMillisecond);
   return false;
 }
 
-// A pass reads pagemap for every region, which costs as much as giving back a hundredth of them. So
-// passes are as rare as they can be while the workers together stay under another copy. Those
-// before the first adoption come sooner, since all that is copied by then adds to the peak.
-uint64_t Sweeper::growth_between_passes() const {
-  const uint64_t usual = std::clamp<uint64_t>(3 * copy_->workers() / 2, 12, 32);
-  const uint64_t parts = given_back_ == 0 ? 2 * usual : usual;
-  return std::max(kLeastGrowth, copy_->size() / (is_short_ ? 64 : parts));
+// A page that is often read is copied once in each pass, so long passes cost least. The
+// worker's copies come to half of a pass's growth, and those of all the workers may come to half a
+// copy of the regions, beside their allowance.
+uint64_t Sweeper::growth_in_a_pass() const {
+  const uint64_t size = copy_->size();
+  return patience_ * std::min(size / 3, (size / copy_->workers()) + (2 * kAllowance));
+}
+
+// A pass keeps step with the growth, so that the worker's memory stays level.
+size_t Sweeper::regions_due(uint64_t growth) const {
+  if (is_short_) {
+    const uint64_t least = patience_ * std::max(kLeastGrowth, copy_->size() / 64);
+    // A worker that has copied all that it reads grows no more, and must still give that back.
+    const bool is_stale = last_call_ - passed_at_ >= patience_ * 1000 * kMillisecond;
+    return next_ > 0 || growth >= least || is_stale ? shares_.size() : 0;
+  }
+  // Adopting a region costs as much however few pages it frees. So the first pass waits until the
+  // workers have made one and a half copies, and then goes as fast as the budget allows.
+  if (!has_adopted_) {
+    const uint64_t least = 3 * copy_->size() / std::max<uint64_t>(9, 2 * copy_->workers());
+    return next_ > 0 || growth >= patience_ * least ? shares_.size() : 0;
+  }
+  const uint64_t whole = growth_in_a_pass() / (budget_.exceeds(kSpareBudget) ? 2 : 1);
+  const uint64_t steps = std::clamp<uint64_t>(whole / kLeastGrowth, 1, kMostSteps);
+  return shares_.size() * std::min(steps, growth * steps / whole) / steps;
 }
 
 // The next look comes before the workers together can have used half of what is to spare.
@@ -100,18 +123,18 @@ void Sweeper::look_at_headroom(uint64_t now, uint64_t faulted) {
   next_look_time_ = now + (1000 * kMillisecond);
 }
 
-// A pass that runs out of time is not resumed. All workers then keep the same first regions clean,
-// and no region is written that they could not keep up with.
+// A pass that falls well behind the growth is given up. All workers then keep the same first
+// regions clean, and no region is written that they could not keep up with.
 void Sweeper::run(uint64_t longest) {
-  if (next_ == 0) faulted_at_pass_ = faulted_bytes();
   const uint64_t began = paid_until_;
   Sweep sweep;
-  while (next_ < shares_.size() && (is_short_ || budget_.exceeds(0))) {
+  while (next_ < due_ && (is_short_ || budget_.exceeds(0))) {
     if (!is_short_ && paid_until_ - began > std::max(longest, 4 * last_wait_)) return;
     visit(sweep, next_++);
     pay_for_cpu();
   }
-  end_pass();
+  const bool is_late = faulted_bytes() - faulted_at_pass_ > growth_in_a_pass() * 5 / 4;
+  if (next_ == shares_.size() || is_late) end_pass();
 }
 
 void Sweeper::pay_for_cpu() {
@@ -122,6 +145,9 @@ void Sweeper::pay_for_cpu() {
 void Sweeper::end_pass() {
   patience_ = found_ >= kLeastGrowth / 8 ? 1 : std::min(2 * patience_, kMostPatience);
   next_ = found_ = 0;
+  has_adopted_ = given_back_ > 0;
+  faulted_at_pass_ = faulted_bytes();
+  passed_at_ = os::now();
 }
 
 void Sweeper::visit(Sweep& sweep, size_t index) {
@@ -134,20 +160,22 @@ void Sweeper::visit(Sweep& sweep, size_t index) {
   if (share.is_adopted) {
     if (std::ranges::none_of(sweep.states, &os::PageState::is_anonymous)) return;
     const Standstill& still = standstill(sweep);
-    if (regions::is_live(region)) count_freed(drop_unchanged(still, *copy_, index, sweep.states));
+    if (!regions::is_live(region)) return;
+    count_freed(share, sweep, drop_unchanged(still, *copy_, index, sweep.states));
     return;
   }
   const uint64_t copied = std::ranges::count_if(sweep.states, &os::PageState::is_exclusive);
   if (copied > share.copied) {
     const uint64_t more = (copied - std::exchange(share.copied, copied)) * page;
-    copy_->add_copied(index, more);
+    copy_->add_copied(more);
     found_ += more;
   }
   if (copied >= share.retry_at) try_to_adopt(sweep, index, copied);
 }
 
 void Sweeper::try_to_adopt(Sweep& sweep, size_t index, uint64_t copied) {
-  const bool is_writer = sweep.may_write && copy_->is_worth_writing(index);
+  const bool is_writer =
+      sweep.may_write && copy_->is_worth_writing(index, copied * os::page_size());
   if (!is_writer && !copy_->is_written(index)) return;
   const Standstill& still = standstill(sweep);
   const Region& region = copy_->regions()[index];
@@ -171,7 +199,7 @@ void Sweeper::try_to_adopt(Sweep& sweep, size_t index, uint64_t copied) {
   if (freed == 0) return;
   sweep.mappings_left -= 2;  // It may split the mapping that it was in.
   if (!is_writer && 2 * freed >= copied) copy_->confirm(index);
-  count_freed(freed);
+  count_freed(shares_[index], sweep, freed);
 }
 
 // Waiting for other threads takes no CPU, but holds the worker up as much.
@@ -192,9 +220,16 @@ const Standstill& Sweeper::standstill(Sweep& sweep) {
   return *sweep.still;
 }
 
-// Each freed page is paid for as if the dataset will read it again.
-void Sweeper::count_freed(uint64_t pages) {
-  budget_.spend(pages * fault_time_);
+// Stock copies a page once too, so the sweep pays only for the faults that copy it again.
+void Sweeper::count_freed(Share& share, const Sweep& sweep, uint64_t pages) {
+  share.was_freed.resize(sweep.states.size());
+  uint64_t again = 0;
+  for (size_t page = 0; page < sweep.states.size(); ++page) {
+    if (!sweep.states[page].is_exclusive()) continue;
+    again += share.was_freed[page] ? 1 : 0;
+    share.was_freed[page] = true;
+  }
+  budget_.spend(std::min(pages, again) * fault_time_);
   given_back_ += pages * os::page_size();
   found_ += pages * os::page_size();
 }

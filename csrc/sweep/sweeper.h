@@ -34,19 +34,21 @@ class Sweeper {
   // This worker's part in one region. The counts are of pages.
   struct Share {
     bool is_adopted = false;
-    uint64_t copied = 0;    // the most that it has told the other workers of
-    uint64_t retry_at = 1;  // adopting it is tried once it has copied this many
+    uint64_t copied = 0;          // the most that it has told the other workers of
+    uint64_t retry_at = 1;        // adopting it is tried once it has copied this many
+    std::vector<bool> was_freed;  // by page, once it is adopted
   };
   struct Sweep;
 
   bool is_due(uint64_t now);
-  [[nodiscard]] uint64_t growth_between_passes() const;
+  [[nodiscard]] uint64_t growth_in_a_pass() const;
+  [[nodiscard]] size_t regions_due(uint64_t growth) const;
   void look_at_headroom(uint64_t now, uint64_t faulted);
   void run(uint64_t longest);
   void visit(Sweep& sweep, size_t index);
   void try_to_adopt(Sweep& sweep, size_t index, uint64_t copied);
   const Standstill& standstill(Sweep& sweep);
-  void count_freed(uint64_t pages);
+  void count_freed(Share& share, const Sweep& sweep, uint64_t pages);
   void pay_for_cpu();
   void end_pass();
 
@@ -64,9 +66,11 @@ class Sweeper {
 
   // A pass visits the regions in order, and may take several sweeps. Growth is in bytes, and is
   // judged by page faults, which cost one system call to count.
-  size_t next_ = 0;
-  uint64_t found_ = 0;     // the growth that this pass has seen in regions
-  uint64_t patience_ = 1;  // multiplies the growth between passes, while they find little
+  size_t next_ = 0, due_ = 0;  // the region to visit next, and the one that this sweep stops at
+  bool has_adopted_ = false;   // in an earlier pass
+  uint64_t passed_at_ = 0;     // when the last pass ended
+  uint64_t found_ = 0;         // the growth that this pass has seen in regions
+  uint64_t patience_ = 1;      // multiplies the growth in a pass, while they find little
   uint64_t faulted_at_pass_;
   uint64_t last_call_ = os::now(), next_count_ = 0;
 

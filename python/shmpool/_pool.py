@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from . import _core
-from ._base import pools
+from ._base import _core, pools
 from ._base.runtime import runtime
 
 

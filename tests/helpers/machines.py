@@ -1,6 +1,6 @@
 """Fixture trees of /proc and /sys, laid out as the kernel lays them out."""
 
-from shmpool import _core
+from shmpool._base import _core
 
 GIB = 1 << 30
 NO_LIMIT_V1 = 9223372036854771712

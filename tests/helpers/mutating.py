@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import shmpool
-from shmpool import _core
+from shmpool._base import _core
 from support import ROOT, TESTS, python, run
 
 ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -49,4 +49,4 @@ class Extension:
 
     def install_in(self, copy):
         run("cmake", "--build", self.tree, "--parallel", 2, env=ENV, timeout=550)
-        shutil.copy(self.tree / Path(_core.__file__).name, copy / shmpool.__name__)
+        shutil.copy(self.tree / Path(_core.__file__).name, copy / shmpool.__name__ / "_base")

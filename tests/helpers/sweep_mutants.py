@@ -22,8 +22,8 @@ MUTANTS = {
     ),
     "a region is read before it is written": Mutant(
         "sweep/shared_copy.cpp",
-        "state >= State::kWritten",
-        "state >= State::kClaimed",
+        "(index) >= State::kWritten",
+        "(index) >= State::kClaimed",
         SWEEP + "worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other",
     ),
     "a new region is taken for the old one at its address": Mutant(
@@ -73,6 +73,12 @@ MUTANTS = {
         " || !still.is_plain_memory(region.bytes)",
         "",
         GOES_ON("Protects"),
+    ),
+    "a worker that is short of memory waits for more growth": Mutant(
+        "sweep/sweeper.cpp",
+        " || is_stale",
+        "",
+        SWEEP + "worker_that_has_copied_everything_gives_it_back_once_memory_is_short",
     ),
     "the headroom is not asked": Mutant(
         "sweep/shared_copy.cpp",

@@ -1,10 +1,12 @@
-"""The jobs of test_sweep.py. Each runs in a new interpreter, and prints its workers' reports.
+"""The jobs that test the sweep. Each runs in a new interpreter, and prints its workers' reports.
 
 Memory is made to look short, so that a sweep follows every few batches whatever the time it takes.
 """
 
 import contextlib
 import ctypes
+import dataclasses
+import gc
 import json
 import mmap
 import os
@@ -20,6 +22,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+import shmpool
 from forked import fork, has_ended, succeeded
 from machines import GIB, Machine
 from shmpool._base.runtime import runtime
@@ -82,7 +85,7 @@ class Reads(IterableDataset):
         if self.checks_heap:
             LIBC.check_sweeps()
         before = private_dirty()
-        for batch in range(BATCHES):
+        for batch in self.batches():
             indices = self.chance.sample(range(len(self.records)), 400)
             self.step(batch)
             time.sleep(0.001)
@@ -103,6 +106,9 @@ class Reads(IterableDataset):
 
     def begin(self):
         pass
+
+    def batches(self):
+        return range(BATCHES)
 
     def step(self, batch):
         pass
@@ -148,6 +154,78 @@ class Forks(Changes):
         os.write(self.wake_end, bytes(len(self.children)))
         assert all(map(succeeded, self.children))
         super().check()
+
+
+class AtRandom(Forks):
+    """A seeded program of the things that a dataset does to its objects. It sends what it sees."""
+
+    def begin(self):
+        super().begin()
+        self.chance = random.Random(f"{os.environ['SEED']} {self.id}")
+        self.kept, self.seen = {}, 0
+
+    def batches(self):
+        return range(BATCHES // 2)
+
+    def step(self, batch):
+        chance, records = self.chance, self.records
+        some = chance.sample(range(len(records)), chance.choice([1, 30, 1000]))
+        start = chance.randrange(len(records) - 4000)
+
+        def renew():
+            del records[start : start + 4000]
+            records[start:start] = map(content, range(start, start + 4000))
+
+        actions = [
+            lambda: Changes.step(self, batch),
+            lambda: Forks.step(self, 10),
+            lambda: self.kept.update((index, [records[index], batch]) for index in some),
+            lambda: [self.kept.pop(index, None) for index in some],
+            lambda: {records[index] for index in some},  # A hash is stored in its object.
+            lambda: gc.collect(0),
+            self.kept.clear,
+            renew,
+        ]
+        for action in chance.sample(actions, 2):
+            action()
+        counts = [sys.getrefcount(records[index]) for index in some]
+        self.seen = zlib.crc32(repr((counts, [*self.kept])).encode() + b"".join(self.buffers))
+
+    def __iter__(self):
+        for each in super().__iter__():
+            yield each ^ self.seen if isinstance(each, int) else each
+
+
+class HasRoom(Changes):
+    """It goes on until its budget has paid for giving back every page."""
+
+    checks_heap = False
+
+    def __init__(self, machine):
+        super().__init__(machine)
+        machine.host(64 * GIB, 60 * GIB)
+
+    def batches(self):
+        deadline = time.monotonic() + 60
+        while given_back() <= SIZE and time.monotonic() < deadline:
+            time.sleep(0.03)
+            yield 0
+
+
+class RunsShortLate(HasRoom):
+    """It copies more than its budget pays for, and then nothing, so no page fault prompts it."""
+
+    def batches(self):
+        assert all(self.records)
+        self.chance.sample = lambda _, count: range(count)
+        deadline = time.monotonic() + 20
+        while given_back() < 0.8 * SIZE and time.monotonic() < deadline:
+            if given_back():
+                (self.machine.root / f"began {self.id}").touch()
+            if self.id == 0 and len(list(self.machine.root.glob("began *"))) == WORKERS:
+                self.machine.host(64 * GIB, 400 * MIB)
+            time.sleep(0.01)
+            yield 0
 
 
 class Frees(Reads):
@@ -316,6 +394,11 @@ def run(name, directory, epochs=1, **options):
         assert not sweep_files()
     Reads.check(dataset)
     print(json.dumps(results))
+
+
+def run_with_a_report(name, directory):
+    loader = batches_of(dataset_of(name, directory))
+    print(json.dumps([*loader, dataclasses.asdict(shmpool.epoch_report(loader))]))
 
 
 def run_persistent(name, directory):

@@ -8,7 +8,7 @@ import python_mutants
 import shmpool
 import sweep_mutants
 from mutating import Extension, run_tests
-from shmpool import _core
+from shmpool._base import _core
 from support import ROOT, run
 
 pytestmark = pytest.mark.timeout(1200)
@@ -26,7 +26,7 @@ def extension(tmp_path_factory):
 @pytest.fixture
 def copy(tmp_path):
     shutil.copytree(ROOT / "python", tmp_path / "python")
-    shutil.copy(_core.__file__, tmp_path / "python" / shmpool.__name__)
+    shutil.copy(_core.__file__, tmp_path / "python" / shmpool.__name__ / "_base")
     return tmp_path / "python"
 
 

@@ -32,7 +32,7 @@ def test_wheel_is_manylinux_typed_and_free_of_libtorch(built):
         [extension] = [name for name in names if ".so" in name]
         assert b"libtorch" not in wheel.read(extension)
     assert "manylinux" in built["wheel"].name
-    assert {"shmpool/py.typed", "shmpool/_core.pyi"} <= set(names)
+    assert {"shmpool/py.typed", "shmpool/_base/_core.pyi"} <= set(names)
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])

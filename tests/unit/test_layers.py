@@ -1,6 +1,5 @@
-"""The rules about layers that import-linter cannot check."""
+"""The layers of the C++. import-linter checks those of the Python."""
 
-import ast
 import re
 
 from support import ROOT
@@ -16,13 +15,3 @@ def test_each_folder_includes_only_itself_and_those_below_it():
         allowed = LAYERS[: LAYERS.index(source.parent.name) + 1]
         for path in re.findall(r'^#include "(.*)"', source.read_text(), re.MULTILINE):
             assert path.partition("/")[0] in allowed, f"{source} includes {path}"
-
-
-def test_no_module_imports_a_public_name_from_the_package():
-    package = ROOT / "python/shmpool"
-    modules = {entry.name.partition(".")[0] for entry in package.iterdir()}
-    for source in package.rglob("*.py"):
-        depth = len(source.relative_to(package).parts)
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.level, node.module) == (depth, None):
-                assert {alias.name for alias in node.names} <= modules, source

@@ -1,11 +1,14 @@
 """File descriptors that several processes share, and how long they stay open."""
 
+import fcntl
 import os
+import sys
+import termios
 import weakref
 from multiprocessing import context, reduction, resource_sharer
 from typing import Any, NamedTuple
 
-from .. import _core
+from . import _core
 
 # A fork server passes a child at most 251 descriptors. The rest are left for pipes and the like.
 _MOST_FILES_PASSED = 200
@@ -78,6 +81,10 @@ def _fetch(path: str, identity: Identity) -> ReadableFile:
             " in its parent, so keep the parent alive until the child has started."
         )
     return found
+
+
+def unread_bytes(fd: int, request: int = termios.FIONREAD) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, request, b"\0\0\0\0"), sys.byteorder)
 
 
 def keep_pipe_open(queue: Any) -> None:

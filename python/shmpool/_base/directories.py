@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from .. import _core
+from . import _core
 
 # These write every change to a new place, so the space that fallocate set aside is not used.
 _COPY_ON_WRITE = frozenset({"bcachefs", "btrfs", "zfs"})

@@ -8,8 +8,8 @@ loader and queue usable.
 
 - Code that catches a class which a handler could raise, such as OSError or Exception, does so with
   `ignoring`, or asks `is_interrupt`. Nothing is tried again to find out whose exception it was.
-- A step that takes a lock or a slot, or reads a packet, stores the result in the same step of the
-  interpreter, or is one call into C++.
+- A step that takes a lock or a semaphore, or reads a packet, stores the result in the same step
+  of the interpreter, or is one call into C++.
 - A batch stays first in line until it has been opened whole. So one whose unpickling is interrupted
   is unpickled anew by the next call, where stock would lose it and hang.
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core
+from . import _core
 from .config import VERSION, Settings
 from .errors import amount
 

@@ -4,8 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from .. import _core
-from . import directories, log, shortages
+from . import _core, directories, log, shortages
 from .config import Settings
 from .errors import OutOfSharedMemoryError
 from .interrupts import ignoring

@@ -7,8 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from .. import _core
-from . import config, log
+from . import _core, config, log
 from .config import Settings
 
 STRATEGY = "shmpool"

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core
+from . import _core
 from .descriptors import ReadableFile
 from .interrupts import ignoring
 from .runtime import runtime

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from .. import _core
+from . import _core
 from .errors import RAISE_MEMORY_LIMIT, OutOfSharedMemoryError, Shortage, amount
 from .interrupts import ignoring
 from .runtime import runtime

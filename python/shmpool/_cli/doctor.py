@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .. import _activate, _core, _pool
-from .._base import config
+from .. import _activate, _pool
+from .._base import _core, config
 from .._base.errors import amount
 from .._base.runtime import runtime
 
@@ -122,8 +122,7 @@ def _dev_shm() -> dict[str, Any]:
 
 
 def _memory() -> dict[str, Any]:
-    rooms = filter(None, (runtime.headroom().cgroup(), runtime.headroom().host()))
-    room = min(rooms, key=lambda room: room.available)
+    room = runtime.headroom().tightest()
     return {"limit": room.limit, "available": room.available, "source": room.source}
 
 

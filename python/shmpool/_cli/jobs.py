@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .. import _core
+from .._base import _core
 
 
 class Sighting(NamedTuple):

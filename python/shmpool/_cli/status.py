@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from .. import _core
+from .._base import _core
 from .._base.errors import amount
 from .._diagnostics import activity
 from . import jobs
@@ -170,8 +170,7 @@ def _add_membership(entry: dict[str, Any], member: _core.MemberSnapshot, for_bat
 def _memory(pid: int) -> dict[str, Any] | None:
     """The job's own limit, since it may run in another cgroup than this command."""
     with contextlib.suppress(OSError):
-        headroom = _core.Headroom(pid=pid)
-        room = min(filter(None, (headroom.cgroup(), headroom.host())), key=lambda x: x.available)
+        room = _core.Headroom(pid=pid).tightest()
         return {"limit": room.limit, "available": room.available, "source": _plain(room.source)}
     return None
 

@@ -5,7 +5,7 @@ import threading
 from multiprocessing import AuthenticationError, context, reduction
 from typing import Any
 
-from .. import _core
+from .._base import _core
 from .._base.descriptors import Descriptor
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import ignoring

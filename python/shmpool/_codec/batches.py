@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _core
+from .._base import _core
 from .._base.runtime import WorkerRole, runtime
 from .buffers import REGISTERED
 from .destinations import Destination

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
-from .. import _core
+from .._base import _core
 
 T = TypeVar("T")
 

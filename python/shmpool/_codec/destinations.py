@@ -4,8 +4,7 @@ import dataclasses
 from multiprocessing import resource_sharer
 from typing import Any, NamedTuple
 
-from .. import _core
-from .._base import pools
+from .._base import _core, pools
 from .._base.runtime import runtime
 
 ANY_LENGTH = 1 << 63

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from .. import _core
+from .._base import _core
 from .._base.interrupts import ignoring, is_interrupt
 from . import attachments, plain
 from .buffers import REGISTERED, TOKEN, as_value, same

@@ -8,7 +8,7 @@ import copyreg
 import types
 from typing import Any
 
-from .. import _core
+from .._base import _core
 from .buffers import REGISTERED
 
 # What pickling an object, or dropping it, may call.

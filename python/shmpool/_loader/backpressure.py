@@ -11,8 +11,7 @@ import time
 import weakref
 from typing import Any
 
-from .. import _core
-from .._base import errors
+from .._base import _core, errors
 from .._base.config import Settings
 from .._base.runtime import runtime
 from .._diagnostics.failures.workers import WorkerGroup

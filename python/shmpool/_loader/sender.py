@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from torch._utils import ExceptionWrapper
 
-from .. import _core
-from .._base import pools, shortages
+from .._base import _core, pools, shortages
 from .._base.errors import OutOfSharedMemoryError
 from .._base.runtime import WorkerRole, runtime
 from .._codec import messages

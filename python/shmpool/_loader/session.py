@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .. import _core
+from .._base import _core
 from .._base.config import Settings
 from .._base.interrupts import ignoring
 from .._base.runtime import runtime
@@ -170,9 +170,11 @@ class LoaderSession:
     def _warn_if_stalled(self, since: float, now: float, all_awaited: list[AwaitedBatch]) -> None:
         due = self._warned[1] if self._warned[0] == since else stalls.FIRST_WARNING
         if now - since >= due and self.config.settings.diagnose:
-            self._warned = since, 3 * (now - since)
+            self._warned, unread = (since, 3 * (now - since)), self.receiver.qsize()
             with ignoring(OSError):
-                stalls.warn(now - since, stalls.explain(self.group, all_awaited))
+                words = stalls.explain(self.group, all_awaited)
+                if self.receiver.qsize() <= unread:  # or a batch has come while it looked
+                    stalls.warn(now - since, words)
 
     def _awaited(self, iterator: Any) -> list[AwaitedBatch]:
         if resuming := sorted(self.receiver.yet_to_resume.copy()):

@@ -11,15 +11,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-from .. import _core
+from .._base import _core
 from .._base.interrupts import is_interrupt
 from .._base.runtime import runtime
-from .._diagnostics.activity import Activity
 from .._diagnostics.epochs.meter import WorkerMeter
 
 # A loader's shared copy, the reason why it cannot have one, or None if it needs none.
 Offer = _core.SharedCopy | str | None
-_IDLE = int(Activity.IDLE)
 
 
 class _Forks(threading.local):
@@ -83,12 +81,9 @@ class Sweeps:
                     raise
                 self._note(str(error))
 
-    def between_batches(self) -> None:
-        """Call this before the meter hears of the next batch."""
+    def between_batches(self, idle: int) -> None:
         if (sweeper := self.sweeper) is None:
             return
-        member = self._meter.member
-        idle = _core.time_in_activity(member) if member.activity == _IDLE else 0
         if (obstacle := sweeper.between_batches(idle)) not in (None, self.obstacle):
             self._note(str(obstacle))
         if (total := sweeper.given_back) != self._counted:

@@ -10,7 +10,7 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
-from .. import _core
+from .._base import _core
 from .._base.descriptors import Descriptor
 from .._base.interrupts import ignoring
 from .._base.runtime import runtime
@@ -149,8 +149,8 @@ class _Worker:
         task = self._indices.get()
         if type(task) is tuple:
             _core.end_batch()
-            self._sweeps.between_batches()
-            meter.begin_batch(task[0])
+            idle = meter.begin_batch(task[0])
+            self._sweeps.between_batches(idle)  # its time counts as the dataset's
             return self._follow(task) if self.config.settings.diagnose else task
         if task is None:  # the loader ends
             meter.switch(Activity.IDLE)

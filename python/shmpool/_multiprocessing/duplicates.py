@@ -4,16 +4,14 @@ An epoll set forgets a file when the file's last descriptor is closed, in whatev
 how a duplicate is noticed without a search.
 """
 
-import fcntl
 import functools
 import os
 import re
 import select
-import termios
 from collections.abc import Callable
 
-from .. import _core
-from .._base import pools
+from .._base import _core, pools
+from .._base.descriptors import unread_bytes
 from .._base.interrupts import ignoring
 
 
@@ -58,7 +56,7 @@ def close_reading_end(fd: int, channel: _core.Block, close: Callable[[], None]) 
     calls = [close]
     try:
         with ignoring(OSError):
-            if fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0") != b"\0\0\0\0":
+            if unread_bytes(fd):
                 _closed_ends(os.getpid()).close(fd, channel, lambda: calls.pop()())
     finally:
         if calls:

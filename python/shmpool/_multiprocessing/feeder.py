@@ -14,7 +14,8 @@ import types
 from multiprocessing import connection, queues, util
 from typing import Any
 
-from .. import _core
+from .._base import _core
+from .._base.descriptors import unread_bytes
 from .._base.errors import OutOfSharedMemoryError
 from .._base.patching import Function, patch, within
 from .._codec import messages
@@ -51,7 +52,7 @@ def must_wait(writer: Any, encoded: EncodedItem) -> bool:
     if not encoded.value_bytes or util.is_exiting():
         return False
     fd = writer.fileno()
-    is_far_ahead = pipes.unread_bytes(fd) * _VALUE_BYTES_FOR_ONE_OF_PADDING >= _MOST_AHEAD
+    is_far_ahead = unread_bytes(fd) * _VALUE_BYTES_FOR_ONE_OF_PADDING >= _MOST_AHEAD
     return is_far_ahead and _core.has_peer(fd)
 
 

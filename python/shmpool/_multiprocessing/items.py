@@ -4,7 +4,7 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from .. import _core
+from .._base import _core
 from .._base.runtime import runtime
 from .._codec import messages
 from .._codec.destinations import ANY_LENGTH, Channel, Destination

@@ -4,7 +4,6 @@ So a fork copies the hold, pickling the end sends it, and closing the end releas
 messages then outlive their sender, and come back when nobody is left who could read them.
 """
 
-import fcntl
 import functools
 import io
 import pickle
@@ -15,8 +14,8 @@ from collections.abc import Callable
 from multiprocessing import connection, queues
 from typing import Any
 
-from .. import _core
-from .._base import errors, log, pools
+from .._base import _core, errors, log, pools
+from .._base.descriptors import unread_bytes
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import ignoring
 from .._base.patching import Function, patch, within
@@ -57,10 +56,6 @@ class _Received(io.BytesIO):
 
 def channel_of(end: object) -> Channel | None:
     return getattr(end, _WRITING, None)
-
-
-def unread_bytes(fd: int, request: int = termios.FIONREAD) -> int:
-    return int.from_bytes(fcntl.ioctl(fd, request, b"\0\0\0\0"), sys.byteorder)
 
 
 @patch("queues", _MODULE + "Pipe")

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from multiprocessing import context, forkserver
 from typing import Any
 
-from .. import _core
-from .._base import pools
+from .._base import _core, pools
 from .._base.descriptors import Descriptor
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import ignoring

@@ -16,8 +16,7 @@ import time
 from multiprocessing import connection, queues
 from typing import Any
 
-from .. import _core
-from .._base import descriptors
+from .._base import _core, descriptors
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import is_interrupt
 from .._base.patching import Function, patch, within
@@ -57,7 +56,7 @@ def patch_queue_put(original: Function) -> Function:
                 self._start_thread = lambda: None
         elif not self._closed:
             if self._sem._semlock._is_zero() and _may_do_early(self):
-                timeout = _wait_for_slot(self, block, timeout)
+                timeout = _wait_until_not_full(self, block, timeout)
             tensors = plain.tensors_if_plain(obj)
             if tensors is not None and (tensors or _is_idle(self)) and _may_do_early(self):
                 obj = _do_early(self, obj, tensors)
@@ -108,10 +107,10 @@ def _is_idle(self: Any) -> bool:
     return is_waiting and not getattr(self._thread, feeder.KEEPS_AN_ITEM, False)
 
 
-def _wait_for_slot(self: Any, block: bool, timeout: float | None) -> float | None:
+def _wait_until_not_full(self: Any, block: bool, timeout: float | None) -> float | None:
     """Waits first, so that an item which is refused is not copied. Returns the time left."""
     began = time.monotonic()
-    if not _core.wait_for_slot(self._sem._semlock, block, timeout):
+    if not _core.wait_until_not_full(self._sem._semlock, block, timeout):
         raise queue.Full
     return timeout and max(0, timeout - (time.monotonic() - began))
 

@@ -9,8 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import _core
-from .._base import sealed_files, shortages
+from .._base import _core, sealed_files, shortages
 from .._base.descriptors import ReadableFile
 from .._base.errors import OutOfSharedMemoryError
 

@@ -15,9 +15,9 @@ from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from typing import Any, TypeVar
 
+from .._base import _core
 from .._base.descriptors import ReadableFile
 from .._base.errors import amount
-from .._core import KeyTableBuilder, find_key
 from . import file, items, keys, ranks
 
 K = TypeVar("K")
@@ -80,7 +80,7 @@ class SharedDict(Mapping[K, V_co]):
 
     def __getitem__(self, key: K) -> V_co:
         value: V_co
-        if start := find_key(self._table, self._data, key) or self._find(key):
+        if start := _core.find_key(self._table, self._data, key) or self._find(key):
             value = loads(self._data[start:])  # Unpickling stops at the record's end by itself.
         elif self._default:
             value = loads(self._default)
@@ -124,8 +124,12 @@ class SharedDict(Mapping[K, V_co]):
 
     def _find(self, key: object) -> int:
         """Where the value's pickle starts, or zero."""
-        start = find_key(self._table, self._data, key)
-        return (find_key(self._table, self._data, keys.plain(key)) or 0) if start is None else start
+        start = _core.find_key(self._table, self._data, key)
+        return (
+            (_core.find_key(self._table, self._data, keys.plain(key)) or 0)
+            if start is None
+            else start
+        )
 
     def _pickle_at(self, start: int) -> bytes:
         return bytes(self._data[start : self._offsets[bisect.bisect_right(self._offsets, start)]])
@@ -170,7 +174,7 @@ def _default_of(source: object) -> bytes:
 
 
 def _records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[bytes]:
-    table, key_starts, offset = KeyTableBuilder(), array.array("Q"), 0
+    table, key_starts, offset = _core.KeyTableBuilder(), array.array("Q"), 0
     for key, value in pairs:
         encoded = table.add(key, offset) or table.add(keys.plain(key, storing=True), offset)
         if encoded is None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from .. import _core
+from .._base import _core
 from .._base.descriptors import Identity, ReadableFile, reopen
 from . import file
 

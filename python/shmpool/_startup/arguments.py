@@ -8,8 +8,7 @@ import pickle
 from multiprocessing import context, reduction
 from typing import Any
 
-from .. import _core
-from .._base import sealed_files
+from .._base import _core, sealed_files
 from .._base.descriptors import Descriptor, ReadableFile
 from . import collector, snapshot
 

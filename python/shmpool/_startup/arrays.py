@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _core
+from .._base import _core
 
 Array = np.ndarray[Any, Any]
 Data = tuple[Array, tuple[int, ...]]  # an array's bytes, and its strides in them

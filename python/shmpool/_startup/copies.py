@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _core
-from .._base import sealed_files
+from .._base import _core, sealed_files
 from .._base.descriptors import Identity, ReadableFile, reopen
 from .._base.errors import OutOfSharedMemoryError
 from .._base.runtime import runtime

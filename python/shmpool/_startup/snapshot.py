@@ -46,10 +46,8 @@ class Series:
     """The snapshots for the workers of one iterator."""
 
     def __init__(self, workers: int) -> None:
-        headroom = runtime.headroom()
-        available = min(each.available for each in (headroom.host(), headroom.cgroup()) if each)
         # On stock, each worker has a copy of the dataset, and the trainer has its pickle.
-        self._most_for_stock = available // (workers + 1)
+        self._most_for_stock = runtime.headroom().tightest().available // (workers + 1)
         self._values: list[Any] = []
         self._last: Snapshot | None = None
 

@@ -11,7 +11,7 @@ import torch
 import torch.utils.hooks
 from torch.multiprocessing import reductions
 
-from .. import _core
+from .._base import _core
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._codec import attachments, messages

@@ -10,8 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.multiprocessing import reductions
 
-from .. import _core
-from .._base import errors, patching, pools, shortages
+from .._base import _core, errors, patching, pools, shortages
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from . import MOVES_IN_PLACE

@@ -1,62 +1,27 @@
 """Forked workers give back the pages that reference counts copy, and never change a byte."""
 
-import json
 from pathlib import Path
 
 import pytest
 
-import shmpool
 import swept_jobs
-from support import HELPERS, MIB, python, run
+from support import MIB
 from swept_jobs import SIZE, WORKERS
-
-# The job loads the package that this process has, which for a mutant is a copy. An editable install
-# finds the package by an import hook, which would win over that.
-JOB = f"""
-import sys
-sys.meta_path[:] = [hook for hook in sys.meta_path if "shmpool" not in type(hook).__module__]
-sys.path[:0] = {[str(Path(shmpool.__file__).parents[1]), str(HELPERS)]!r}
-import swept_jobs
-getattr(swept_jobs, sys.argv[1])(*sys.argv[2:])
-"""
 
 long = pytest.mark.long
 sees_threads = pytest.mark.skipif(
     not Path("/proc/self/syscall").exists(),
     reason="the kernel does not say what a thread waits for",
 )
-pytestmark = pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason="needs pagemap")
-
-
-@pytest.fixture(scope="module")
-def probe(tmp_path_factory):
-    library = tmp_path_factory.mktemp("probe") / "probe.so"
-    source = HELPERS / "programs/sweep_probe.c"
-    run("cc", "-O2", "-shared", "-fPIC", "-pthread", source, "-o", library, "-ldl")
-    return library
-
-
-@pytest.fixture
-def job(probe, tmp_path):
-    """Returns the checksums of a job's batches, and its workers' reports."""
-
-    def start(name, how=swept_jobs.run, **env):
-        env = {"SHMPOOL": "1", "LD_PRELOAD": str(probe), **env}
-        results = json.loads(python("-c", JOB, how.__name__, name, tmp_path, env=env)[0])
-        reports = [each for each in results if isinstance(each, dict)]
-        assert reports and not any(each.get("changed_by_sweeps") for each in reports)
-        return [each for each in results if isinstance(each, int)], reports
-
-    return start
 
 
 def all_swept(reports):
     return all(each["given_back"] > SIZE / 4 for each in reports)
 
 
-def test_workers_that_change_records_send_what_they_send_on_stock_and_keep_one_copy(job):
-    expected, on_stock = job("Changes", SHMPOOL="0")
-    batches, reports = job("Changes")
+def test_workers_that_change_records_send_what_they_send_on_stock_and_keep_one_copy(swept_job):
+    expected, on_stock = swept_job("Changes", SHMPOOL="0")
+    batches, reports = swept_job("Changes")
     assert batches == expected
     assert all(each["sweeps"] > 3 and each["obstacle"] is None for each in reports)
     assert all(each["checked_bytes"] > SIZE for each in reports)
@@ -74,20 +39,20 @@ def test_workers_that_change_records_send_what_they_send_on_stock_and_keep_one_c
         *(pytest.param(name, marks=long) for name in ("Nests", "TakesSignals", "Protects")),
     ],
 )
-def test_sweeps_go_on_and_change_nothing_in_a_worker_that(job, name):
-    _, reports = job(name, OPENBLAS_NUM_THREADS="2")
+def test_sweeps_go_on_and_change_nothing_in_a_worker_that(swept_job, name):
+    _, reports = swept_job(name, OPENBLAS_NUM_THREADS="2")
     assert all_swept(reports)
 
 
 @long
-def test_persistent_workers_go_on_sweeping_in_later_epochs(job):
-    _, reports = job("Changes", swept_jobs.run_persistent)
+def test_persistent_workers_go_on_sweeping_in_later_epochs(swept_job):
+    _, reports = swept_job("Changes", swept_jobs.run_persistent)
     first, second = (sum(each["given_back"] for each in reports[at : at + 3]) for at in (0, 3))
     assert second > first + WORKERS * SIZE / 2
 
 
-def test_write_by_a_native_signal_handler_is_not_lost(job):
-    _, reports = job("signal")
+def test_write_by_a_native_signal_handler_is_not_lost(swept_job):
+    _, reports = swept_job("signal")
     assert all_swept(reports) and all(each["writes"] > 0 for each in reports)
 
 
@@ -105,36 +70,46 @@ def test_write_by_a_native_signal_handler_is_not_lost(job):
         ("HasNoRoom", "no room"),
     ],
 )
-def test_worker_that_cannot_sweep_says_why_and_takes_no_memory_for_it(job, name, reason):
-    for report in job(name)[1]:
+def test_worker_that_cannot_sweep_says_why_and_takes_no_memory_for_it(swept_job, name, reason):
+    for report in swept_job(name)[1]:
         assert (report["given_back"], report["shared"]) == (0, 0)
         assert reason in report["obstacle"]
 
 
 @long
-def test_another_allocator_is_named(job):
+def test_another_allocator_is_named(swept_job):
     assert all(
-        "PYTHONMALLOC" in each["obstacle"] for each in job("Reads", PYTHONMALLOC="malloc")[1]
+        "PYTHONMALLOC" in each["obstacle"] for each in swept_job("Reads", PYTHONMALLOC="malloc")[1]
     )
 
 
 @long
-def test_file_that_takes_the_shared_copys_descriptor_is_left_alone(job):
+def test_file_that_takes_the_shared_copys_descriptor_is_left_alone(swept_job):
     assert all(
-        "closed the descriptor" in each["obstacle"] for each in job("ReusesTheDescriptor")[1]
+        "closed the descriptor" in each["obstacle"] for each in swept_job("ReusesTheDescriptor")[1]
     )
 
 
 @long
-def test_little_is_shared_where_every_page_that_is_read_stays_changed(job):
-    assert all(each["shared"] <= 20 * MIB for each in job("ChangesAll")[1])
+def test_little_is_shared_where_every_page_that_is_read_stays_changed(swept_job):
+    assert all(each["shared"] <= 20 * MIB for each in swept_job("ChangesAll")[1])
 
 
 @long
-def test_one_worker_has_nobody_to_share_with(job):
-    [report] = job("Reads", swept_jobs.run_alone)[1]
+def test_one_worker_has_nobody_to_share_with(swept_job):
+    [report] = swept_job("Reads", swept_jobs.run_alone)[1]
     assert (report["sweeps"], report["shared"], report["obstacle"]) == (0, 0, None)
 
 
-def test_worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other(job):
-    assert all_swept(job("Dies", swept_jobs.run_with_a_death)[1])
+def test_worker_that_is_killed_while_it_writes_the_shared_copy_harms_no_other(swept_job):
+    assert all_swept(swept_job("Dies", swept_jobs.run_with_a_death)[1])
+
+
+def test_workers_with_memory_to_spare_sweep_within_their_budget_and_report_it(swept_job):
+    *workers, epoch = swept_job("HasRoom", swept_jobs.run_with_a_report)[1]
+    assert all(each["given_back"] > SIZE for each in workers)
+    assert epoch["given_back_bytes"] > WORKERS * SIZE
+
+
+def test_worker_that_has_copied_everything_gives_it_back_once_memory_is_short(swept_job):
+    assert all(each["given_back"] > 0.8 * SIZE for each in swept_job("RunsShortLate")[1])

@@ -203,7 +203,7 @@ def test_log_says_when_the_pool_was_never_used():
 
 def test_log_says_once_when_a_speed_up_is_off(reports, monkeypatch):
     remark = "Workers do not reuse torch's memory: its allocator has an unknown layout."
-    monkeypatch.setattr(shmpool._core, "start_worker_memory", lambda *_: [remark])
+    monkeypatch.setattr(shmpool._base._core, "start_worker_memory", lambda *_: [remark])
     check_epoch(loader(Numbered(8), multiprocessing_context="fork"), 8)
     assert reports.count(remark) == 1
 

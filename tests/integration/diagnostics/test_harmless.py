@@ -20,7 +20,7 @@ import pytest
 import shmpool
 from failures import caught_signals, patient
 from forked import FORK, Warnings, fork, in_fork, succeeded
-from shmpool import _core
+from shmpool._base import _core
 from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 

@@ -15,6 +15,7 @@ import torch
 from torch.multiprocessing import set_sharing_strategy
 
 import shmpool
+from carriers import moves_in_place
 from forked import FORK, Warnings, fork, in_fork, shared_bytes, succeeded
 from machines import GIB
 from support import MIB, Numbered, check, check_epoch, churn, items, loader, pattern, wait_until
@@ -39,7 +40,12 @@ def another_thread_sees_it_half_done(reserve):
 
 @pytest.mark.parametrize(
     "reserve",
-    [shmpool.enable, lambda size: torch.empty(size, dtype=torch.uint8).share_memory_()],
+    [
+        shmpool.enable,
+        pytest.param(
+            lambda size: torch.empty(size, dtype=torch.uint8).share_memory_(), marks=moves_in_place
+        ),
+    ],
     ids=["enable", "share_memory_"],
 )
 def test_other_threads_run_during_a_large_reservation(reserve):

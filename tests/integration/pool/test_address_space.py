@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shmpool
+from carriers import moves_in_place
 from forked import in_fork
 from machines import GIB
 from support import MIB, Numbered, check_epoch, items, loader, pattern
@@ -95,7 +96,11 @@ def test_worker_makes_more_results_than_its_limit_could_map():
     assert all(torch.equal(result, make(index)) for index, result in enumerate(kept))
 
 
-@pytest.mark.parametrize("form", [torch.Tensor.detach, torch.Tensor.numpy], ids=["tensor", "array"])
+@pytest.mark.parametrize(
+    "form",
+    [pytest.param(torch.Tensor.detach, marks=moves_in_place), torch.Tensor.numpy],
+    ids=["tensor", "array"],
+)
 def test_receiver_that_cannot_map_a_block_names_the_limit_and_reads_on(form):
     reader, writer = FORK.Pipe(duplex=False)
 

@@ -12,7 +12,7 @@ import shmpool
 from carriers import FORK, holds, receive, running
 from forked import Warnings, fork, in_fork, shared_bytes
 from full_pools import HELD_BACK, indices, make_room_for, patient, stack_arrays
-from shmpool import _core
+from shmpool._base import _core
 from support import MIB, Numbered, check, check_epoch, items, pattern, stack, wait_until
 
 pytestmark = [

@@ -14,8 +14,8 @@ import pytest
 
 import shmpool
 from machines import GIB
-from shmpool import SharedList, _core
-from shmpool._base import directories
+from shmpool import SharedList
+from shmpool._base import _core, directories
 from support import MIB, Numbered, after, call, check_epoch, loader, run
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))

@@ -46,7 +46,9 @@ def keep_every_batch_on_stock():
 
 def test_stock_is_killed_instead():
     # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
-    witness = f"{sys.executable} -c 'import shmpool; print(shmpool._core.Headroom().oom_kills())'"
+    witness = (
+        f"{sys.executable} -c 'import shmpool; print(shmpool._base._core.Headroom().oom_kills())'"
+    )
     script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
     within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]
     assert int(call(keep_every_batch_on_stock, within=within, timeout=380)[0]) > 0

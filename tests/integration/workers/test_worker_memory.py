@@ -159,7 +159,7 @@ def test_memory_that_was_given_back_no_longer_counts_against_ulimit_d(pool):
         below = [FILLED["torch"](20 * MIB) for _ in range(10)]
         above = pattern(1, 30 * MIB)
         del below
-        shmpool._core.give_back_arena()
+        shmpool._base._core.give_back_arena()
         assert len(bytes(200 * MIB)) == 200 * MIB
         assert FILLED["torch"](100 * MIB).min() == 1 and above[-1] == 1 + 7 * (len(above) - 1)
 
@@ -204,7 +204,7 @@ def mapping_of(tensor):
 def ask_for_huge_pages():
     def twice():
         FILLED["torch"](8 * MIB)
-        shmpool._core.give_back_arena()
+        shmpool._base._core.give_back_arena()
         return [" hg" in mapping_of(each) for each in [FILLED["torch"](8 * MIB) for _ in range(2)]]
 
     shmpool.enable()
@@ -361,7 +361,7 @@ def start_with_another_allocator():
     mobile = c10._ZN3c1028GetDefaultMobileCPUAllocatorEv
     mobile.restype = ctypes.c_void_p
     c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh(ctypes.c_void_p(mobile()), 0)
-    notes = shmpool._core.start_worker_memory(shmpool._core.Headroom(), None)
+    notes = shmpool._base._core.start_worker_memory(shmpool._base._core.Headroom(), None)
     return notes, [kept_of(filled) for filled in FILLED.values()]
 
 
@@ -375,7 +375,7 @@ def test_allocator_that_another_library_has_set_stays_in_place(pool):
 def take_turns_with_all_of_the_memory():
     """Each large step fits the limit only if the worker has given back what it kept."""
     shmpool.enable(size="4MiB")
-    headroom, ballast = shmpool._core.Headroom(), os.memfd_create("ballast")
+    headroom, ballast = shmpool._base._core.Headroom(), os.memfd_create("ballast")
     os.posix_fallocate(ballast, 0, headroom.cgroup().available - 400 * MIB)
 
     def keep():

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ... import _core
+from ..._base import _core
 from ..._base.config import Settings
 from ..activity import Activity, Timeline, plain_index
 from .rate_limit import RateLimit
 from .vitals import VitalsReader
 
 # Looking a name up in an enum takes longer than the rest of a switch.
-_DATASET, _COLLATE = int(Activity.DATASET), int(Activity.COLLATE)
+_IDLE, _DATASET, _COLLATE = int(Activity.IDLE), int(Activity.DATASET), int(Activity.COLLATE)
 _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 
 
@@ -38,13 +38,15 @@ class WorkerMeter:
         self.switch(Activity.STARTING)
         self._reset()
 
-    def begin_batch(self, batch: int) -> None:
-        self.batch = batch
+    def begin_batch(self, batch: int) -> int:
+        """Returns the nanoseconds for which the worker has just been idle."""
+        self.batch, was_idle, since = batch, self._activity == _IDLE, self._since
         self.switch(_DATASET)
         self._spent_before = self._spent.copy()
         if not self._first_sample_at:
             self._first_sample_at = self._since
             self._reader.begin_epoch(self._since)
+        return self._since - since if was_idle else 0
 
     def totals(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
         """Counts the batch that is being sent, and returns the fields of a WorkerTotals."""

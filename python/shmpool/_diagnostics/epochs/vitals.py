@@ -12,7 +12,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from ... import _core
+from ..._base import _core
 from ..._base.config import Settings
 from ..._base.interrupts import ignoring
 from .. import proc

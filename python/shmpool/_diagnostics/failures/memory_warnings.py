@@ -7,7 +7,7 @@ workers and the housekeeping thread take the measurements, so the loop reads a f
 import functools
 import itertools
 
-from ... import _core
+from ..._base import _core
 from ..._base.errors import amount
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime

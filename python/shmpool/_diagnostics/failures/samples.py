@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from ... import _core
+from ..._base import _core
 
 _MOST_LISTED = 64
 

@@ -10,7 +10,7 @@ import traceback
 from collections import Counter
 from typing import Any
 
-from ... import _core
+from ..._base import _core
 from ..._base.descriptors import Descriptor
 from ..._base.runtime import runtime
 

@@ -4,8 +4,7 @@ import os
 import time
 from typing import NamedTuple
 
-from ... import _core
-from ..._base import log
+from ..._base import _core, log
 from ..._base.errors import amount
 from ..._base.interrupts import ignoring
 from .. import activity, proc

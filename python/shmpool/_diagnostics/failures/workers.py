@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
-from ... import _core
+from ..._base import _core
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from ..epochs.account import Epochs

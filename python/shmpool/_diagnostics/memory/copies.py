@@ -15,9 +15,7 @@ def warn_if_large(dataset: object, private_bytes: list[int]) -> None:
     if len(private_bytes) < 2 or copies == 0:
         return
     with ignoring(OSError):
-        headroom = runtime.headroom()
-        rooms = filter(None, (headroom.cgroup(), headroom.host()))
-        left = min(room.available for room in rooms)
+        left = runtime.headroom().tightest().available
         # They count as large if they took over a third of what there was before them.
         if 2 * copies > left and (found := containers.describe(dataset)):
             runtime.warn_once(

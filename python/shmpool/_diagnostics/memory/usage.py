@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from ... import _core
+from ..._base import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
 from ..._base.runtime import runtime
 from . import containers

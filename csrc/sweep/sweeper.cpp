@@ -14,12 +14,13 @@ namespace shmpool::sweep {
 namespace {
 
 constexpr uint64_t kMillisecond = 1'000'000;
-constexpr uint64_t kLongestSweep = 25 * kMillisecond;   // or a tenth of the last batch's time
-constexpr uint64_t kShortestSweep = 10 * kMillisecond;  // a standstill takes about one
-constexpr uint64_t kSpareBudget = 50 * kMillisecond;    // with more, passes are half as long
-constexpr uint64_t kLeastGrowth = 4 << 20;              // between two sweeps
-constexpr uint64_t kAllowance = 14 << 20;               // of copied pages, for each worker
-constexpr uint64_t kMostSteps = 6;                      // of a pass
+constexpr uint64_t kLongestSweep = 25 * kMillisecond;     // or a tenth of the last batch's time
+constexpr uint64_t kShortestSweep = 10 * kMillisecond;    // a standstill takes about one
+constexpr uint64_t kSpareBudget = 50 * kMillisecond;      // with more, passes are half as long
+constexpr uint64_t kBetweenPasses = 2000 * kMillisecond;  // where no growth prompts one
+constexpr uint64_t kLeastGrowth = 4 << 20;                // between two sweeps
+constexpr uint64_t kAllowance = 14 << 20;                 // of copied pages, for each worker
+constexpr uint64_t kMostSteps = 6;                        // of a pass
 constexpr uint64_t kMostPatience = 8;
 constexpr uint64_t kRoomPerWorker = 24 << 20;  // with less headroom than this, memory is short
 
@@ -96,11 +97,12 @@ uint64_t Sweeper::growth_in_a_pass() const {
 
 // A pass keeps step with the growth, so that the worker's memory stays level.
 size_t Sweeper::regions_due(uint64_t growth) const {
+  // A worker that has copied all that it reads grows no more, and must still give that back.
+  const bool is_stale = passed_at_ > 0 && last_call_ - passed_at_ >= patience_ * kBetweenPasses;
+  if (is_stale && (is_short_ || growth < kLeastGrowth)) return shares_.size();
   if (is_short_) {
     const uint64_t least = patience_ * std::max(kLeastGrowth, copy_->size() / 64);
-    // A worker that has copied all that it reads grows no more, and must still give that back.
-    const bool is_stale = last_call_ - passed_at_ >= patience_ * 1000 * kMillisecond;
-    return next_ > 0 || growth >= least || is_stale ? shares_.size() : 0;
+    return next_ > 0 || growth >= least ? shares_.size() : 0;
   }
   // Adopting a region costs as much however few pages it frees. So the first pass waits until the
   // workers have made one and a half copies, and then goes as fast as the budget allows.

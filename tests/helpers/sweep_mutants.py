@@ -74,10 +74,10 @@ MUTANTS = {
         "",
         GOES_ON("Protects"),
     ),
-    "a worker that is short of memory waits for more growth": Mutant(
+    "a worker that has stopped growing is never swept": Mutant(
         "sweep/sweeper.cpp",
-        " || is_stale",
-        "",
+        "if (is_stale &&",
+        "if (false && is_stale &&",
         SWEEP + "worker_that_has_copied_everything_gives_it_back_once_memory_is_short",
     ),
     "the headroom is not asked": Mutant(

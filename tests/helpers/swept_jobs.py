@@ -178,7 +178,7 @@ class AtRandom(Forks):
 
         actions = [
             lambda: Changes.step(self, batch),
-            lambda: Forks.step(self, 10),
+            lambda: Forks.step(self, 10 * (batch > 20)),  # A living child hides what is copied.
             lambda: self.kept.update((index, [records[index], batch]) for index in some),
             lambda: [self.kept.pop(index, None) for index in some],
             lambda: {records[index] for index in some},  # A hash is stored in its object.

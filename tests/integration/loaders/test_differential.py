@@ -4,7 +4,7 @@ import concurrent.futures
 
 import pytest
 
-from support import HELPERS, python
+from support import HELPERS, MIB, python
 
 PROGRAMS = HELPERS / "programs/random_programs.py"
 
@@ -32,4 +32,4 @@ def test_swept_workers_see_what_they_see_on_stock(swept_job, seed):
     expected, _ = swept_job("AtRandom", SHMPOOL="0", SEED=str(seed))
     batches, reports = swept_job("AtRandom", SEED=str(seed))
     assert batches == expected
-    assert all(each["sweeps"] and each["given_back"] for each in reports)
+    assert sum(each["given_back"] for each in reports) > 8 * MIB

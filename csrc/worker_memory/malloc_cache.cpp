@@ -1,6 +1,7 @@
 #include "worker_memory/malloc_cache.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "os/libc_heap.h"
@@ -24,7 +25,7 @@ constexpr auto kToFreeOneMiB = std::chrono::microseconds(200);
 // A look reads a file in /proc.
 constexpr auto kBetweenLooks = std::chrono::milliseconds(25);
 // What is kept hides how little a later batch needs. So a large amount is given back after each
-// batch, until this many have needed it.
+// batch, until this many have needed it, and then after the 4th batch, the 8th, the 16th and so on.
 constexpr uint64_t kBatchesToTrust = 3;
 
 uint64_t allocated(const os::MallocUsage& usage) { return usage.in_heap + usage.mapped; }
@@ -42,7 +43,7 @@ bool MallocCache::open(std::optional<uint64_t> cache) {
   // Reusing what the trainer had free takes memory, but does not show as growth.
   if (cache) trim();
   peaks_ = {};
-  in_batch_ = false;
+  batches_ = 0;
   period_end_ = Clock::now() + kBetweenTrims;
   start_afresh();
   return true;
@@ -76,12 +77,14 @@ void MallocCache::end_batch() noexcept {
     measure();
   }
   const uint64_t peak = std::exchange(peak_, measured_);
-  if (std::exchange(in_batch_, true)) peaks_.add(peak);
-  const bool is_doubtful =
-      peaks_.count() < kBatchesToTrust ? measured_ > Peaks::kSlack : peaks_.is_unusual(measured_);
+  if (batches_ > 0 && !hides_need_) peaks_.add(peak);
+  hides_need_ = measured_ > Peaks::kSlack;
+  const bool is_on_trial = std::has_single_bit(batches_++) || peaks_.count() < kBatchesToTrust;
+  const bool is_doubtful = is_on_trial ? hides_need_ : peaks_.is_unusual(measured_);
   const bool may_trim = cache_ || now >= next_trim_;  // the user's bound is worth any wait
   if (now >= period_end_) {
     peaks_ = {};
+    batches_ = 1;
     period_end_ = now + kBetweenTrims;
   } else if (!may_trim || !(is_doubtful || keeps_too_much())) {
     return;
@@ -174,7 +177,7 @@ void MallocCache::start_afresh() {
   floor_ = outside_arena();
   allocated_ = allocated(os::malloc_usage());
   measured_ = peak_ = 0;
-  worked_ = false;
+  worked_ = hides_need_ = false;
 }
 
 }  // namespace shmpool::worker_memory

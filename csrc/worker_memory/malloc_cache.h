@@ -52,14 +52,15 @@ class MallocCache {
   std::mutex mutex_;
   std::optional<uint64_t> cache_;
   bool open_ = false;
-  bool short_ = false;      // memory was short at the last release_idle()
-  bool active_ = false;     // a batch has ended since then
-  bool in_batch_ = false;   // end_batch() is also called before the first batch
-  bool worked_ = false;     // the worker has been busy since start_afresh()
-  int64_t floor_ = 0;       // outside_arena() at start_afresh()
-  uint64_t measured_ = 0;   // the last result of measure()
-  uint64_t peak_ = 0;       // its largest in the current batch
-  uint64_t allocated_ = 0;  // the bytes in malloc's blocks at start_afresh()
+  bool short_ = false;       // memory was short at the last release_idle()
+  bool active_ = false;      // a batch has ended since then
+  bool hides_need_ = false;  // the current batch began with more than the slack kept
+  uint64_t batches_ = 0;     // begun in this period; end_batch() is also called before the first
+  bool worked_ = false;      // the worker has been busy since start_afresh()
+  int64_t floor_ = 0;        // outside_arena() at start_afresh()
+  uint64_t measured_ = 0;    // the last result of measure()
+  uint64_t peak_ = 0;        // its largest in the current batch
+  uint64_t allocated_ = 0;   // the bytes in malloc's blocks at start_afresh()
   Peaks peaks_;
 
   std::chrono::nanoseconds cpu_time_{};  // the process's, at the last release_idle()

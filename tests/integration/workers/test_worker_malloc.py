@@ -136,13 +136,25 @@ def test_memory_of_an_unusual_sample_goes_back_before_the_next_one_ends(pool):
     assert statistics.median_high(later) < first + 4 * PIECE and later[-1] < first + 4 * PIECE
 
 
+def test_memory_that_only_the_first_few_batches_needed_goes_back(pool):
+    def work(index):
+        before = private_memory()
+        if index < 5:
+            leave_gaps()
+        time.sleep(0.1)
+        return before
+
+    first, *later = items(work, 20, worker_init_fn=without_gaps)
+    assert later[-1] < first + 4 * PIECE
+
+
 def test_memory_that_every_batch_needs_is_kept_from_one_to_the_next(pool):
     def work(_):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         pieces()
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    assert statistics.median_low(list(items(work, 10, worker_init_fn=without_gaps))[4:]) < PAGES
+    assert statistics.median_low(list(items(work, 14, worker_init_fn=without_gaps))[4:]) < PAGES
 
 
 def test_idle_worker_gives_it_back(pool):

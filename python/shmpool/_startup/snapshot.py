@@ -32,6 +32,9 @@ _PICKLING_ERRORS = (pickle.PickleError, TypeError, AttributeError, ValueError, R
 _RESIZED = re.compile(r"\w+ (mutated|changed size|keys changed) during iteration")
 # Multiprocessing's reducers for these only take them apart.
 _CALLABLES = (functools.partial, types.MethodType)
+# Comparing a smaller array with the copy for the worker before takes longer than pickling it does.
+_LEAST_COMPARED = 32 << 10
+_NBYTES = vars(np.ndarray)["nbytes"].__get__
 
 
 class Snapshot(NamedTuple):
@@ -153,7 +156,8 @@ class _Pickler(reduction.ForkingPickler):
         return _Pickler._reduce_arrow_buffer if is_buffer else None
 
     def _reduce_array(self, array: arrays.Array) -> Any:
-        if (layout := arrays.layout_of(array)) is None:
+        is_small = not self.is_plain and _NBYTES(array) < _LEAST_COMPARED
+        if is_small or (layout := arrays.layout_of(array)) is None:
             return NotImplemented
         is_left = self.memmaps.put_off(len(self.parts), layout)
         data = self._add(None if is_left else self._output.store(layout))

@@ -136,7 +136,10 @@ void Sweeper::run(uint64_t longest) {
     pay_for_cpu();
   }
   const bool is_late = faulted_bytes() - faulted_at_pass_ > growth_in_a_pass() * 5 / 4;
-  if (next_ == shares_.size() || is_late) end_pass();
+  if (next_ < shares_.size() && !is_late) return;
+  if (next_ < shares_.size() && has_adopted_)
+    obstacle_ = "3% of their time is too little to keep up";
+  end_pass();
 }
 
 void Sweeper::pay_for_cpu() {

@@ -27,11 +27,12 @@ def break_early(persistent, epochs):
     batches = loader(
         Numbered(100, 65536), persistent_workers=persistent, multiprocessing_context="fork"
     )
-    figures = set()
+    figures = []
     for _ in range(epochs):
         assert check(next(iter(batches))) == [0, 1]
-        figures.add((shmpool.stats().reserved_bytes, psutil.Process().num_fds()))
-    print(len(figures))
+        figures.append((shmpool.stats().reserved_bytes, psutil.Process().num_fds()))
+    # The housekeeping thread may have had a file open at any one look.
+    print(len({min(figures[:5]), min(figures[-5:])}))
 
 
 @pytest.mark.timeout(600)

@@ -109,27 +109,27 @@ class Resumable:
 
 @pytest.mark.usefixtures("pool")
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_torchdata_pickles_its_dataset_once_and_gives_each_worker_its_own_state(method):
+def test_torchdata_pickles_its_dataset_for_each_worker_and_gives_each_its_own_state(method):
     options = {"num_workers": 2, "multiprocessing_context": method, "collate_fn": unchanged}
     first, resumed = (StatefulDataLoader(Resumable(), None, **options) for _ in range(2))
     batches = iter(first)
-    assert [next(batches), next(batches)] == [(0, [0], 1), (1, [1], 1)]
+    assert [next(batches), next(batches)] == [(0, [0], 1), (1, [1], 2)]
     resumed.load_state_dict(first.state_dict())
-    assert list(resumed) == [(n, list(range(n % 2, n + 1, 2)), 1) for n in range(2, 8)]
+    assert list(resumed) == [(n, list(range(n % 2, n + 1, 2)), 1 + n % 2) for n in range(2, 8)]
 
 
 @pytest.mark.usefixtures("pool")
-def test_torchdata_waits_once_for_its_busy_workers(monkeypatch):
+def test_torchdata_waits_for_each_busy_worker_as_long_as_on_stock(monkeypatch):
     def make(index):
         time.sleep(100 * (index >= 4))
 
     batches = iter(StatefulDataLoader(Made(make, 99), None, num_workers=4, collate_fn=unchanged))
     assert [next(batches) for _ in range(4)] == [None] * 4
     waits, kind, join = [], type(batches._workers[0]), type(batches._workers[0]).join
-    monkeypatch.setattr(kind, "join", lambda self, wait: waits.append(wait) or join(self, wait))
+    monkeypatch.setattr(kind, "join", lambda self, timeout: waits.append(timeout) or join(self, 0))
     time.sleep(0.3)
     batches._shutdown_workers()
-    assert waits[0] > 0 and waits[1:4] == [0, 0, 0]
+    assert waits == [5] * 4
 
 
 CELL = """

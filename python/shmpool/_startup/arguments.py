@@ -73,7 +73,9 @@ class Arguments(dict[str, Any]):
         is_large = taken.size + writer.size > _FITS_A_PIPE
         readers = self._readers.expect(self["worker_id"]) if is_large else None
         vars(child)["shmpool_memmaps"] = taken.memmaps  # the child opens their descriptors later
-        return _load, (duplicates, taken.is_plain, readers)
+        # A spawned worker frees its dataset as it ends, and so may close what that has opened.
+        freezes = taken.is_plain and child.method == "forkserver"
+        return _load, (duplicates, taken.is_plain, readers, freezes)
 
 
 def _pickles_as_stock(child: object) -> bool:
@@ -86,13 +88,15 @@ def _pickles_as_stock(child: object) -> bool:
     )
 
 
-def _load(duplicates: list[Any], is_shared: bool, readers: Descriptor | None) -> dict[str, Any]:
+def _load(
+    duplicates: list[Any], is_shared: bool, readers: Descriptor | None, freezes: bool
+) -> dict[str, Any]:
     def on_read() -> None:
         if readers is not None:
             os.pwrite(readers.fd, b"1", own["worker_id"])
 
     file, pickled = (ReadableFile(each.detach()) for each in duplicates)
-    with collector.paused_for_loading():
+    with collector.paused_for_loading(freezes):
         own, parts = pickle.load(sealed_files.Reader(file).buffered())
         arguments = {**own, **snapshot.load(pickled, parts, is_shared, on_read)}
     if _HOLDER in arguments:

@@ -52,10 +52,10 @@ os.register_at_fork(after_in_child=forking_a_worker.end_in_child)
 
 
 @contextlib.contextmanager
-def paused_for_loading() -> Iterator[None]:
+def paused_for_loading(freezes_it: bool) -> Iterator[None]:
     """While a worker unpickles its dataset, all of which stays alive, collections are wasted.
 
-    The dataset is not frozen, so that its cycles are still finalized when a spawned worker ends.
+    Only a dataset without finalizers may be frozen too, which spares the first collection after.
     """
     was_on = gc.isenabled()
     gc.disable()
@@ -63,5 +63,7 @@ def paused_for_loading() -> Iterator[None]:
     try:
         yield
     finally:
+        if freezes_it:
+            gc.freeze()
         if was_on:
             gc.enable()

@@ -26,6 +26,7 @@ import shmpool
 from forked import fork, has_ended, succeeded
 from machines import GIB, Machine
 from shmpool._base.runtime import runtime
+from shmpool._diagnostics.memory import usage
 from shmpool._loader.sweeping import Sweeps
 from support import MIB, unchanged, wait_until
 
@@ -397,8 +398,12 @@ def run(name, directory, epochs=1, **options):
 
 
 def run_with_a_report(name, directory):
-    loader = batches_of(dataset_of(name, directory))
-    print(json.dumps([*loader, dataclasses.asdict(shmpool.epoch_report(loader))]))
+    loader = batches_of(dataset_of(name, directory), persistent_workers=True)
+    results = list(loader)
+    pids = [each.pid for each in loader._iterator._workers]
+    words = usage.describe(runtime.headroom().host(), pids, False, loader.dataset)
+    epoch = dataclasses.asdict(shmpool.epoch_report(loader))
+    print(json.dumps([*results, epoch | {"usage": words}]))
 
 
 def run_persistent(name, directory):

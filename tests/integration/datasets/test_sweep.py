@@ -1,5 +1,6 @@
 """Forked workers give back the pages that reference counts copy, and never change a byte."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,8 @@ def test_workers_with_memory_to_spare_sweep_within_their_budget_and_report_it(sw
     *workers, epoch = swept_job("HasRoom", swept_jobs.run_with_a_report)[1]
     assert all(each["given_back"] > SIZE for each in workers)
     assert epoch["given_back_bytes"] > WORKERS * SIZE
+    shared = re.search(r"share a copy of the dataset, of (\d+)", epoch["usage"])
+    assert SIZE / 2 < int(shared[1]) * MIB < 1.25 * SIZE
 
 
 def test_worker_that_has_copied_everything_gives_it_back_once_memory_is_short(swept_job):

@@ -1,10 +1,11 @@
 """Who is using the memory, and the remedy that fits the largest user."""
 
+import glob
 import os
-from collections.abc import Iterable
 
 from ..._base import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
+from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from . import containers
 
@@ -17,7 +18,7 @@ _OTHERS = "They share this limit; other ranks count among them."
 
 
 def describe(
-    room: _core.MemoryLimit, pids: Iterable[int], after_kill: bool, dataset: object = None
+    room: _core.MemoryLimit, pids: list[int], after_kill: bool, dataset: object = None
 ) -> str:
     """`pids` are the workers of this process's loaders, or with no dataset a Pool's processes."""
     of_loader = dataset is not None
@@ -25,7 +26,8 @@ def describe(
     pool = sum(each.stats().reserved_bytes for each in pools)
     trainer = _core.private_bytes(os.getpid())
     workers = [size for pid in pids if (size := _core.private_bytes(pid))]
-    others = max(0, room.limit - room.available - pool - trainer - sum(workers))
+    shared = _shared_copies(pids)
+    others = max(0, room.limit - room.available - pool - trainer - sum(workers) - shared)
     # Memory was full when the kill came, so what is free now was the dead worker's.
     freed = room.available if after_kill else 0
     parent = "the trainer" if of_loader else "the parent"
@@ -37,7 +39,7 @@ def describe(
     shares = [
         (pool, "the pool", f"{KEEP_CLONES} {PREFETCH_LESS}" if of_loader else KEEP_CLONES),
         (trainer, parent, _LARGE_DATA),
-        (sum(workers) + freed, "the workers", fewer),
+        (sum(workers) + shared + freed, "the workers", fewer),
         (others, "other processes", _OTHERS),
     ]
     _, largest, remedy = max(shares)
@@ -47,7 +49,19 @@ def describe(
         f"The pool has {amount(pool)}. Private memory: {parent} {amount(trainer)},"
         f" {len(workers)} {'surviving ' if after_kill else ''}worker(s) {amount(sum(workers))},"
         f" other processes and the kernel {amount(others)}."
+        + (f" The workers share a copy of the dataset, of {amount(shared)}." if shared else "")
         + (f" The kill freed about {amount(freed)}." if after_kill else "")
         + f"\nThe largest share belongs to {largest}. {remedy}"
         f" Or {RAISE_MEMORY_LIMIT}; --shm-size does not help."
     )
+
+
+def _shared_copies(pids: list[int]) -> int:
+    """The bytes in the files that these workers' sweeps have written."""
+    sizes = {}
+    for link in (each for pid in pids for each in glob.glob(f"/proc/{pid}/fd/*")):
+        with ignoring(OSError):
+            if os.readlink(link).startswith("/memfd:shmpool-sweep"):
+                status = os.stat(link)
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())

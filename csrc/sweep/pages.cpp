@@ -70,8 +70,8 @@ uint64_t measure_page_fault(const SharedCopy& copy, size_t index) {
     for (uint64_t at = 0; at < size; at += step)
       os::revert_to_file(scratch.bytes().subspan(at, page));
   }
-  // The dataset's faults find nothing in the processor's caches, and take half as long again.
-  return 3 * least / 2 / ((size + step - 1) / step);
+  // The dataset's faults find nothing in the processor's caches, and take a little longer.
+  return 9 * least / 8 / ((size + step - 1) / step);
 }
 
 }  // namespace shmpool::sweep

@@ -135,7 +135,9 @@ void Sweeper::run(uint64_t longest) {
     visit(sweep, next_++);
     pay_for_cpu();
   }
-  const bool is_late = faulted_bytes() - faulted_at_pass_ > growth_in_a_pass() * 5 / 4;
+  // A later pass may take longer, since that makes it cheaper, and so it may yet keep up.
+  const uint64_t most_growth = growth_in_a_pass() * (has_adopted_ ? 8 : 5) / 4;
+  const bool is_late = faulted_bytes() - faulted_at_pass_ > most_growth;
   if (next_ < shares_.size() && !is_late) return;
   if (next_ < shares_.size() && has_adopted_)
     obstacle_ = "3% of their time is too little to keep up";

@@ -60,6 +60,7 @@ class Guarded:
 @pytest.mark.parametrize("lock", [threading.Lock, threading.RLock])
 def test_object_may_put_itself_under_the_lock_that_its_pickling_takes(lock):
     def job():
+        THREADS.clear()
         queue, good, bad = Reporting(), Guarded(lock(), pattern(1)), Guarded(lock(), lambda: 0)
         with good.lock, bad.lock:
             queue.put(bad)

@@ -124,12 +124,9 @@ class SharedDict(Mapping[K, V_co]):
 
     def _find(self, key: object) -> int:
         """Where the value's pickle starts, or zero."""
-        start = _core.find_key(self._table, self._data, key)
-        return (
-            (_core.find_key(self._table, self._data, keys.plain(key)) or 0)
-            if start is None
-            else start
-        )
+        if (start := _core.find_key(self._table, self._data, key)) is None:
+            start = _core.find_key(self._table, self._data, keys.plain(key))
+        return start or 0
 
     def _pickle_at(self, start: int) -> bytes:
         return bytes(self._data[start : self._offsets[bisect.bisect_right(self._offsets, start)]])

@@ -31,18 +31,9 @@ build/dist/.built: $(EXTENSION) $(shell find python -name '*.py' -o -name '*.pyi
 	$(BIN)/python -m build --outdir $(@D)
 	touch $@
 
-# FROM_WHEEL=1 tests the wheel in place of the checkout, and so spares the second compilation.
-ifdef FROM_WHEEL
-$(VENV)/.torch: | $(VENV)/.frontend  # two pips must not write to one environment at once
-$(VENV)/.built: build/dist/.built $(VENV)/.torch
-	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps build/dist/*.whl
-	$(BIN)/python -m pip install --quiet build/dist/*.whl
-	touch $@
-else
 $(VENV)/.built: $(EXTENSION) $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
-endif
 
 # An extra's packages are read from the installed checkout, so that it is not built again.
 LIST_EXTRA := import sys; from importlib.metadata import requires; \

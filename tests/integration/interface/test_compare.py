@@ -228,7 +228,10 @@ def test_bad_number_is_refused_before_any_run(compare, option):
 
 
 def test_program_that_is_not_compared_loads_only_the_entry_point():
-    code = "import sys, torch; print(*[name for name in sys.modules if 'shmpool' in name])"
+    code = (
+        "import sys; at_start = {*sys.modules}; import torch;"  # an editable install has a finder
+        " print(*[name for name in {*sys.modules} - at_start if 'shmpool' in name])"
+    )
     assert python("-c", code)[0].split() == ["_shmpool_boot"]
 
 

@@ -16,7 +16,6 @@ multiprocessing.set_forkserver_preload(
 import shmpool  # noqa: E402
 from shmpool._base.runtime import runtime  # noqa: E402
 
-pytest_plugins = ["sweep_fixtures"]
 gc.freeze()  # or every collection walks all of torch
 
 

@@ -2,6 +2,7 @@
 // Locking: every call keeps the GIL.
 #include "bindings/bindings.h"
 #include "limits/headroom.h"
+#include "limits/private_memory.h"
 #include "os/files.h"
 
 using namespace py::literals;
@@ -67,6 +68,13 @@ void shmpool::bind_limits(py::module_& module) {
       .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
         return headroom.reserved_file(size).release();
       });
+
+  module.def("private_bytes", &private_bytes);
+  py::class_<PrivateMemory>(module, "PrivateMemory")
+      .def(py::init([] { return PrivateMemory("/proc/self", 1024); }))
+      .def("advance", &PrivateMemory::advance)
+      .def_property_readonly("bytes", &PrivateMemory::bytes)
+      .def_property_readonly("grown", &PrivateMemory::grown);
 
   module.def("can_reserve_in", &os::can_reserve_in);
   bind_sealed_files(module);

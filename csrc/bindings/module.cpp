@@ -44,6 +44,5 @@ PYBIND11_MODULE(_core, module) {
   bind_pool(module);
   bind_codec(module);
   bind_worker_memory(module);
-  bind_sweeper(module);
   bind_keys(module);
 }

@@ -74,7 +74,7 @@ void PrivateMemory::advance(uint64_t time) try {
 
 std::optional<uint64_t> PrivateMemory::bytes() const {
   if (!inherited_) return {};
-  // What has gone since the last pass may have been the parent's, as it is after a sweep.
+  // What has gone since the last pass may have been the parent's.
   return std::max(own_, anonymous_ - std::min(anonymous_, *inherited_));
 }
 

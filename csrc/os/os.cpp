@@ -360,7 +360,7 @@ bool start_thread(void* (*run)(void*)) {
   const bool started = pthread_create(&thread, nullptr, run, nullptr) == 0;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (!started) return false;
-  pthread_setname_np(thread, kThreadName);
+  pthread_setname_np(thread, "shmpool-helper");
   pthread_detach(thread);
   return true;
 }

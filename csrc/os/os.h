@@ -125,10 +125,6 @@ class RobustMutex {
   pthread_mutex_t mutex_;
 };
 
-// The name of every thread that start_thread() starts. Such a thread must not write to a Python
-// object without the GIL, since the sweep relies on that.
-inline constexpr const char* kThreadName = "shmpool-helper";
-
 // Nothing if the file is absent or not ours to read.
 std::optional<std::string> read_text(const std::string& path);
 struct MachineMemory {

@@ -42,10 +42,6 @@ std::vector<MappedRange> mapped_ranges(const std::string& process) {
     range.start = hexadecimal(take_until(line, '-'));
     range.end = hexadecimal(take_until(line, ' '));
     range.is_private_data = take_until(line, ' ') == "rw-p";
-    take_until(line, ' ');  // the offset
-    take_until(line, ' ');  // the device
-    range.has_file = take_until(line, ' ') != "0";
-    range.is_io_ring = line.ends_with("[io_uring]") || line.ends_with("/[aio] (deleted)");
   }
   return ranges;
 }

@@ -16,8 +16,6 @@ namespace shmpool::os {
 struct MappedRange {
   uintptr_t start, end;
   bool is_private_data;  // it can be read and written, cannot be run, and is not shared
-  bool has_file;
-  bool is_io_ring;  // io_uring or Linux AIO, through which the kernel writes memory at any time
 };
 
 // In order of address. `process` is a directory such as /proc/self. None if it cannot be read.

@@ -6,14 +6,13 @@ import pytest
 
 import python_mutants
 import shmpool
-import sweep_mutants
 from mutating import Extension, run_tests
 from shmpool._base import _core
 from support import ROOT, run
 
 pytestmark = pytest.mark.timeout(1200)
 
-MUTANTS = python_mutants.MUTANTS | sweep_mutants.MUTANTS
+MUTANTS = python_mutants.MUTANTS
 WITH_LONG = {"PYTEST_ADDOPTS": "-m 'long or not long'"}
 RUNTIMES = ("libasan", "libstdc++")  # the second, so that ASan finds how C++ throws
 

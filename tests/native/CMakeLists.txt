@@ -11,9 +11,7 @@ add_compile_options(-g1 -Werror -U_FORTIFY_SOURCE)
 link_libraries(pthread ${CMAKE_DL_LIBS})
 
 # What needs torch or Python is tested from Python.
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols)\\.cpp$")
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX
-     "/(sweep/[^/]*|(pagemap|remapping|process_state|private_memory)\\.cpp)$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols|pagemap|private_memory)\\.cpp$")
 
 function(wrap target)
   list(TRANSFORM ARGN PREPEND "LINKER:--wrap=")

@@ -5,7 +5,7 @@ import re
 from support import ROOT
 
 LAYERS = ["os", "limits", "heap", "views", "ledger", "pool", "worker_memory"]
-LAYERS += ["sweep", "interpreter", "codec", "bindings"]
+LAYERS += ["interpreter", "codec", "bindings"]
 
 
 def test_each_folder_includes_only_itself_and_those_below_it():

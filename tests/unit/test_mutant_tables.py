@@ -6,11 +6,10 @@ import pytest
 
 import native_mutants
 import python_mutants
-import sweep_mutants
 from support import ROOT, TESTS, python
 
 
-@pytest.mark.parametrize("table", [native_mutants, python_mutants, sweep_mutants])
+@pytest.mark.parametrize("table", [native_mutants, python_mutants])
 def test_every_rule_occurs_once_in_its_file(table):
     def count(mutant):
         folder = "python/shmpool" if mutant.file.endswith(".py") else "csrc"
@@ -27,7 +26,7 @@ def test_every_native_test_that_a_mutant_names_exists():
 
 
 def test_every_python_test_that_a_mutant_names_exists():
-    mutants = [*python_mutants.MUTANTS.values(), *sweep_mutants.MUTANTS.values()]
+    mutants = python_mutants.MUTANTS.values()
     named = {f"tests/integration/{mutant.test}" for mutant in mutants}
     files = {ROOT / test.partition("::")[0] for test in named}
     out, _ = python("-m", "pytest", "--collect-only", "--quiet", "-m", "", *files)

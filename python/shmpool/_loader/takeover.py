@@ -16,7 +16,7 @@ from .._base.runtime import runtime
 from .._multiprocessing import processes
 from .._startup import collector, fork_server, generators, snapshot
 from .._startup.arguments import Arguments
-from . import iterators, registry, shutdown, sweeping, worker
+from . import iterators, registry, shutdown, worker
 from .session import LoaderSession
 
 _ARGUMENTS = "collate_fn data_queue done_event index_queue init_fn worker_id"
@@ -43,8 +43,6 @@ def _around_start(process: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if method == "fork":
                 generators.import_numpy_random()
-                workers = arguments.get("num_workers", 0)
-                stack.enter_context(sweeping.forking_a_worker(session, worker_id, workers))
                 stack.enter_context(collector.forking_a_worker())
             elif patching.applied.get("launch"):
                 if method == "forkserver":

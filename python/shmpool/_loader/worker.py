@@ -20,7 +20,6 @@ from .._diagnostics.epochs.meter import WorkerMeter
 from .._diagnostics.failures import deaths, samples
 from . import protocol
 from .sender import BatchSender
-from .sweeping import Sweeps
 from .worker_config import WorkerConfig
 
 
@@ -127,7 +126,6 @@ class _Worker:
         self._has_started = True
         for remark in _core.start_worker_memory(headroom, config.settings.worker_cache):
             self._log(remark)
-        self._sweeps = Sweeps(self.sender.meter, self._log)
         if self._init_fn is not None:
             self._init_fn(worker_id)
         dataset = getattr(get_worker_info(), "dataset", None)
@@ -149,8 +147,7 @@ class _Worker:
         task = self._indices.get()
         if type(task) is tuple:
             _core.end_batch()
-            idle = meter.begin_batch(task[0])
-            self._sweeps.between_batches(idle)  # its time counts as the dataset's
+            meter.begin_batch(task[0])
             return self._follow(task) if self.config.settings.diagnose else task
         if task is None:  # the loader ends
             meter.switch(Activity.IDLE)

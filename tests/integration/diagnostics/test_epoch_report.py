@@ -57,7 +57,6 @@ def test_report_is_flat_and_frozen():
     assert isinstance(report, shmpool.EpochReport) and json.loads(json.dumps(fields)) == fields
     assert list(fields)[16:] == [
         "advice",
-        "given_back_bytes",
         "sampler_seconds",
         "first_batch_seconds",
         "slowest_sample_seconds",

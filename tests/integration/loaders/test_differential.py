@@ -4,7 +4,7 @@ import concurrent.futures
 
 import pytest
 
-from support import HELPERS, MIB, python
+from support import HELPERS, python
 
 PROGRAMS = HELPERS / "programs/random_programs.py"
 
@@ -23,13 +23,3 @@ def test_receiver_sees_what_it_sees_on_stock(first, count):
         stock, pooled = threads.map(lines, "01")
     assert len({line.split()[0] for line in stock}) == count
     assert [pair for pair in zip(stock, pooled, strict=True) if pair[0] != pair[1]][:5] == []
-
-
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 6))]
-)
-def test_swept_workers_see_what_they_see_on_stock(swept_job, seed):
-    expected, _ = swept_job("AtRandom", SHMPOOL="0", SEED=str(seed))
-    batches, reports = swept_job("AtRandom", SEED=str(seed))
-    assert batches == expected
-    assert sum(each["given_back"] for each in reports) > 8 * MIB

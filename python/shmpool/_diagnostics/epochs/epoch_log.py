@@ -46,14 +46,12 @@ def write(figures: Figures, is_running: bool = False) -> None:
     ]
     if report.workers:
         index = "" if report.slowest_sample is None else f" (index {report.slowest_sample!r})"
-        given_back = f", after giving back {amount(report.given_back_bytes)}"
         lines[1] += f", slowest sample {report.slowest_sample_seconds:.3f} s{index}"
         lines += [
             f"{report.workers} worker(s): dataset {report.dataset_seconds:.1f} s, collate"
             f" {report.collate_seconds:.1f} s, sending {report.sending_seconds:.1f} s; CPU"
             f" {report.user_cpu_seconds:.1f} s user, {report.system_cpu_seconds:.1f} s system;"
-            f" private memory {amount(report.private_bytes)}"
-            f"{given_back if report.given_back_bytes else ''}",
+            f" private memory {amount(report.private_bytes)}",
             f"starting took {report.start_seconds:.2f} s; waits: {report.core_wait_seconds:.1f} s"
             f" for cores, {report.held_back_seconds:.1f} s for room in the pool",
             f"sent {amount(report.uncopied_bytes)} uncopied, {amount(report.copied_bytes)} copied,"

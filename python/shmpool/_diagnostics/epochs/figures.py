@@ -34,7 +34,6 @@ class EpochReport:
     private_bytes: int = 0
     workers: int = 0
     advice: str | None = None
-    given_back_bytes: int = 0
     sampler_seconds: float = 0.0
     first_batch_seconds: float = 0.0
     slowest_sample_seconds: float = 0.0
@@ -84,7 +83,6 @@ class Figures:
             uncopied_bytes=sum(one.uncopied_bytes for one in each),
             copied_bytes=sum(one.copied_bytes for one in each),
             pickled_bytes=sum(one.pickled_bytes for one in each),
-            given_back_bytes=sum(one.given_back_bytes for one in each),
             private_bytes=sum(one.private_bytes for one in vitals),
             slowest_sample_seconds=slowest.slowest_ns / 1e9,
             slowest_sample=slowest.slowest_index,

@@ -10,7 +10,7 @@ from .rate_limit import RateLimit
 from .vitals import VitalsReader
 
 # Looking a name up in an enum takes longer than the rest of a switch.
-_IDLE, _DATASET, _COLLATE = int(Activity.IDLE), int(Activity.DATASET), int(Activity.COLLATE)
+_DATASET, _COLLATE = int(Activity.DATASET), int(Activity.COLLATE)
 _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
 
 
@@ -38,15 +38,13 @@ class WorkerMeter:
         self.switch(Activity.STARTING)
         self._reset()
 
-    def begin_batch(self, batch: int) -> int:
-        """Returns the nanoseconds for which the worker has just been idle."""
-        self.batch, was_idle, since = batch, self._activity == _IDLE, self._since
+    def begin_batch(self, batch: int) -> None:
+        self.batch = batch
         self.switch(_DATASET)
         self._spent_before = self._spent.copy()
         if not self._first_sample_at:
             self._first_sample_at = self._since
             self._reader.begin_epoch(self._since)
-        return self._since - since if was_idle else 0
 
     def totals(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
         """Counts the batch that is being sent, and returns the fields of a WorkerTotals."""
@@ -72,7 +70,6 @@ class WorkerMeter:
             self._copied,
             self._pickled,
             reader.grown,
-            self.given_back,
             reader.packed,
             self._warmup,
             self._outliers,
@@ -103,5 +100,5 @@ class WorkerMeter:
         self.has_run_out = False  # then what it sends is the end of its stream, and no batch
         self._spent = [0] * len(Activity)
         self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
-        self._warmup = self._outliers = self._slowest = self.given_back = 0
+        self._warmup = self._outliers = self._slowest = 0
         self._slowest_index = None

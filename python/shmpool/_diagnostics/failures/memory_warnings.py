@@ -31,7 +31,6 @@ class MemoryWarnings:
         # These outlast an epoch, as persistent workers do.
         self._totals: dict[int, WorkerTotals] = {}
         self._samples: list[int] = []
-        self._is_swept = False
 
     def check(self, now: float, is_warm: bool) -> None:
         """A loader is warm once every worker has had time to fill its buffers."""
@@ -52,9 +51,6 @@ class MemoryWarnings:
         """Memory comes and goes with each batch, so it is the floor of the samples that counts."""
         self._totals.update(self._group.epochs.worker_totals)
         samples = self._samples
-        if not self._is_swept and any(each.given_back_bytes for each in self._totals.values()):
-            self._is_swept = True
-            samples.clear()  # the growth until now is what the workers have begun to give back
         samples.append(sum([each.grown_bytes for each in self._totals.values()]))
         if len(samples) > _MOST_SAMPLES:
             samples[:] = map(min, samples[::2], samples[1::2])

@@ -1,11 +1,9 @@
 """Who is using the memory, and the remedy that fits the largest user."""
 
-import glob
 import os
 
 from ..._base import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
-from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from . import containers
 
@@ -26,8 +24,7 @@ def describe(
     pool = sum(each.stats().reserved_bytes for each in pools)
     trainer = _core.private_bytes(os.getpid())
     workers = [size for pid in pids if (size := _core.private_bytes(pid))]
-    shared = _shared_copies(pids)
-    others = max(0, room.limit - room.available - pool - trainer - sum(workers) - shared)
+    others = max(0, room.limit - room.available - pool - trainer - sum(workers))
     # Memory was full when the kill came, so what is free now was the dead worker's.
     freed = room.available if after_kill else 0
     parent = "the trainer" if of_loader else "the parent"
@@ -39,7 +36,7 @@ def describe(
     shares = [
         (pool, "the pool", f"{KEEP_CLONES} {PREFETCH_LESS}" if of_loader else KEEP_CLONES),
         (trainer, parent, _LARGE_DATA),
-        (sum(workers) + shared + freed, "the workers", fewer),
+        (sum(workers) + freed, "the workers", fewer),
         (others, "other processes", _OTHERS),
     ]
     _, largest, remedy = max(shares)
@@ -49,19 +46,7 @@ def describe(
         f"The pool has {amount(pool)}. Private memory: {parent} {amount(trainer)},"
         f" {len(workers)} {'surviving ' if after_kill else ''}worker(s) {amount(sum(workers))},"
         f" other processes and the kernel {amount(others)}."
-        + (f" The workers share a copy of the dataset, of {amount(shared)}." if shared else "")
         + (f" The kill freed about {amount(freed)}." if after_kill else "")
         + f"\nThe largest share belongs to {largest}. {remedy}"
         f" Or {RAISE_MEMORY_LIMIT}; --shm-size does not help."
     )
-
-
-def _shared_copies(pids: list[int]) -> int:
-    """The bytes in the files that these workers' sweeps have written."""
-    sizes = {}
-    for link in (each for pid in pids for each in glob.glob(f"/proc/{pid}/fd/*")):
-        with ignoring(OSError):
-            if os.readlink(link).startswith("/memfd:shmpool-sweep"):
-                status = os.stat(link)
-                sizes[status.st_ino] = 512 * status.st_blocks
-    return sum(sizes.values())

@@ -53,7 +53,7 @@ def enable(
 
     Args:
         size: Reserved now and kept: bytes, or text such as ``"2GiB"``. Defaults to
-            ``SHMPOOL_SIZE``, then to 64 MiB.
+            ``SHMPOOL_SIZE``, then to 8 MiB.
         max_size: The pool never grows past this. Defaults to ``SHMPOOL_MAX_SIZE``, then to what
             the memory limit allows.
         directory: Back the pool by an unlinked file there. Defaults to ``SHMPOOL_DIR``, then to

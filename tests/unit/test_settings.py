@@ -73,8 +73,8 @@ def test_arguments_win_over_variables_and_empty_variables_are_unset(monkeypatch,
 
 
 def test_default_size_yields_to_max_size_but_a_given_one_does_not():
-    assert config.resolve().size == 64 * MIB
-    assert config.resolve(max_size="8m").size == 8 * MIB
+    assert config.resolve().size == 8 * MIB
+    assert config.resolve(max_size="4m").size == 4 * MIB
     with pytest.raises(ValueError, match="size='9m' is more than max_size='8m'"):
         config.resolve("9m", "8m")
 

@@ -10,8 +10,8 @@ import os
 import re
 from typing import NamedTuple
 
-VERSION = "0.2.0"
-DEFAULT_SIZE = 64 << 20
+VERSION = "0.3.0"
+DEFAULT_SIZE = 8 << 20
 VARIABLES = (
     "SHMPOOL_SIZE",
     "SHMPOOL_MAX_SIZE",

@@ -109,8 +109,8 @@ def test_variables_set_the_sizes_and_the_directory_and_arguments_win(monkeypatch
     assert torch.equal(next(iter(large)), pattern(0, 6 * MIB))
 
 
-def test_default_size_is_64_mib_or_max_size_if_that_is_less():
-    for max_size, reserved in [(None, 64 * MIB), ("8MiB", 8 * MIB), ("1GiB", 64 * MIB)]:
+def test_default_size_is_8_mib_or_max_size_if_that_is_less():
+    for max_size, reserved in [(None, 8 * MIB), ("4MiB", 4 * MIB), ("1GiB", 8 * MIB)]:
         shmpool.enable(max_size=max_size)
         assert shmpool.stats().reserved_bytes == reserved
 
@@ -195,7 +195,7 @@ def test_function_imported_by_name_before_the_package_can_select_the_pool():
         " import shmpool; set_sharing_strategy(new_strategy='shmpool');"
         " print(get_sharing_strategy(), shmpool.stats().reserved_bytes)"
     )
-    assert python("-c", code) == (f"shmpool {64 * MIB}\n", "")
+    assert python("-c", code) == (f"shmpool {8 * MIB}\n", "")
 
 
 def test_doctor_keeps_its_json_keys_in_order():

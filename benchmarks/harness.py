@@ -3,7 +3,6 @@
 import contextlib
 import ctypes.util
 import functools
-import gc
 import importlib
 import importlib.util
 import json
@@ -24,17 +23,20 @@ import psutil
 import torch
 
 import report
-from measure import Memory, cpu_seconds, isolated
-from suite import SHMPOOL, STOCK, Figures, Suite, Workload
+from measure import READY, Memory
+from suite import NO_CACHE, SHMPOOL, STOCK, Figures, Suite, Workload
 
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # Seconds after which a case counts as hung.
 # The module in suites/ that holds each suite.
 SUITES = {
-    **{name: name for name in ("queues", "pipelines", "jobs", "starts", "growth", "diagnostics")},
-    **dict.fromkeys(("transport", "restarts", "scaling", "rss"), "transport"),
-    "gpu": "gpu",
+    **dict.fromkeys(("transport", "sleepers", "restarts", "scaling", "rss"), "transport"),
+    **dict.fromkeys(("pipelines", "footprints"), "pipelines"),
+    **{name: name for name in ("queues", "jobs", "starts", "growth", "diagnostics", "gpu")},
 }
+ON_REQUEST = ("restarts", "scaling", "rss", "gpu")
+# The sources that are other libraries, and the module that each needs.
+LIBRARIES = {"spdl": "spdl.pipeline", "grain": "grain", "dejaq": "dejaq"}
 
 
 class Source(NamedTuple):
@@ -42,11 +44,14 @@ class Source(NamedTuple):
     acts_as: str  # What the workload is told.
     python: str = sys.executable
     variables: tuple[tuple[str, str], ...] = ()
+    modules: tuple[str, ...] = ()  # Only this source's interpreter imports them.
 
     def environment(self, **more: str) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
         quiet = "ignore:This DataLoader will create"
         common = {"PYTHONPATH": path, "PYTHONWARNINGS": quiet, "GLOO_SOCKET_IFNAME": "lo"}
+        # An installed package has its bytecode, so no timing should include compiling it.
+        common["PYTHONDONTWRITEBYTECODE"] = ""
         return os.environ | common | dict(self.variables) | more
 
 
@@ -61,6 +66,13 @@ def source_named(name: str) -> Source | None:
     libraries = {"jemalloc": "jemalloc", "tcmalloc": "tcmalloc_minimal"}
     if name == "THP":
         return Source(name, STOCK, variables=(("THP_MEM_ALLOC_ENABLE", "1"),))
+    if name == NO_CACHE:
+        return Source(name, SHMPOOL, variables=(("SHMPOOL_WORKER_CACHE", "0"),))
+    if name in LIBRARIES:
+        if installed(LIBRARIES[name]):
+            return Source(name, name, modules=(LIBRARIES[name],))
+        print(f"Leaving out {name}, which is not installed.", flush=True)
+        return None
     if name not in libraries:
         return Source(name, name)
     if path := ctypes.util.find_library(libraries[name]):
@@ -70,11 +82,16 @@ def source_named(name: str) -> Source | None:
 
 
 class Run:
-    """One call of run.py, with a JSON file that is written again after every measurement."""
+    """One call of run.py, with a JSON file that is written again after every measurement.
+
+    If the file exists, the rounds that it holds are not measured again.
+    """
 
     def __init__(self, path: Path, wanted: Callable[[str], bool], beside: dict[str, str]) -> None:
         self.path, self.wanted, self.beside = path, wanted, beside
         self.results: dict[str, Any] = {"machine": machine(), "beside": list(beside), "runs": []}
+        if path.exists():
+            self.results["runs"] = json.loads(path.read_text())["runs"]
         self.failed: list[str] = []
 
     def sources(self, workload: Workload) -> list[Source]:
@@ -93,36 +110,53 @@ class Run:
                     continue
                 sources = self.sources(workload)
                 for number in range(suite.rounds):
+                    due = [each for each in sources if self.done(name, workload, each) <= number]
                     # Every other round goes backwards, so that drift falls on all sources alike.
-                    for source in sources[:: -1 if number % 2 else 1]:
-                        if number and source.name in suite.once:
-                            continue
-                        if not self.case(interpreters, suite, workload, source, number):
-                            sources.remove(source)
+                    due = due[:: -1 if number % 2 else 1]
+                    for source in self.round(interpreters, suite, workload, due):
+                        sources.remove(source)
 
-    def case(
-        self, forks: "Interpreters", suite: Suite, workload: Workload, source: Source, number: int
-    ) -> bool:
-        """Measure one round of one case, and return whether that worked."""
-        label, began = f"{forks.suite} {workload.name} {source.name}", time.monotonic()
-        try:
-            if isinstance(workload.measure, list):
-                arguments = [*workload.measure, workload.name, source.acts_as, str(suite.seconds)]
-                figures = run_program(source, arguments, 0 if number else suite.sampling)
-            else:
-                figures = forks.call(source, workload.name, suite.seconds)
-        except ChildProcessError as error:
-            print(f"{label}: FAILED: {error}", flush=True)
-            self.failed.append(label)
-            return False
-        print(f"{label}: {report.line(figures)} [{time.monotonic() - began:.1f} s]", flush=True)
-        row = {"suite": forks.suite, "workload": workload.name, "title": workload.title}
-        place = suite.workloads.index(workload)
-        self.results["runs"].append(row | {"place": place, "source": source.name} | figures)
+    def done(self, suite: str, workload: Workload, source: Source) -> int:
+        cases = [(run["suite"], run["workload"], run["source"]) for run in self.results["runs"]]
+        return cases.count((suite, workload.name, source.name))
+
+    def round(
+        self, forks: "Interpreters", suite: Suite, workload: Workload, sources: list[Source]
+    ) -> list[Source]:
+        """Measure each source once, and return those that failed."""
+        failed, began = [], time.monotonic()
+        with contextlib.ExitStack() as stack:
+
+            def start(source: Source) -> psutil.Popen:
+                return stack.enter_context(program(source, workload, suite.seconds))
+
+            waiting = {source: start(source) for source in sources if suite.prepare_together}
+            for job in waiting.values():
+                wait_until_ready(job)
+            for source in sources:
+                label = f"{forks.suite} {workload.name} {source.name}"
+                try:
+                    if callable(workload.measure):
+                        figures = forks.call(source, workload.name, suite.seconds)
+                    else:
+                        figures = finish(waiting.get(source) or start(source), suite.sampling)
+                except ChildProcessError as error:
+                    print(f"{label}: FAILED: {error}", flush=True)
+                    self.failed.append(label)
+                    failed.append(source)
+                    continue
+                took, began = time.monotonic() - began, time.monotonic()
+                print(f"{label}: {report.line(figures)} [{took:.1f} s]", flush=True)
+                row = {"suite": forks.suite, "workload": workload.name, "title": workload.title}
+                row |= {"place": suite.workloads.index(workload), "target": workload.target}
+                self.save(row | {"source": source.name} | figures)
+        return failed
+
+    def save(self, run: Figures) -> None:
+        self.results["runs"].append(run)
         unfinished = self.path.with_suffix(".unfinished")
         unfinished.write_text(json.dumps(self.results))
         unfinished.replace(self.path)
-        return True
 
 
 def installed(module: str) -> bool:
@@ -161,22 +195,35 @@ def supervised(process: psutil.Process) -> Iterator[None]:
         timer.cancel()
 
 
-def run_program(source: Source, arguments: list[str], sampling: float) -> Figures:
-    """A program that announces no `seconds` is timed from its `began` to its process's end."""
+@contextlib.contextmanager
+def program(source: Source, workload: Workload, seconds: float) -> Iterator[psutil.Popen]:
+    assert isinstance(workload.measure, list)
+    command = [source.python, *workload.measure, workload.name, source.acts_as, str(seconds)]
     environment = source.environment(SHMPOOL=str(int(source.acts_as == SHMPOOL)))
-    command, cpu_before = [source.python, *arguments], cpu_seconds()
-    with psutil.Popen(command, cwd=HERE / "suites", env=environment, stdout=subprocess.PIPE) as job:
-        memory = Memory(job.pid)
-        with supervised(job), memory.sampling(sampling) if sampling else contextlib.nullcontext():
-            output, ended = job.communicate()[0], time.monotonic()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with psutil.Popen(command, cwd=HERE / "suites", env=environment, **pipes) as job:
+        try:
+            yield job
+        finally:
+            kill_tree(job)
+
+
+def wait_until_ready(job: psutil.Popen) -> None:
+    with supervised(job):
+        while job.stdout.readline() not in (READY, b""):
+            pass
+
+
+def finish(job: psutil.Popen, sampling: float) -> Figures:
+    """A program that announces no `seconds` is timed from its `began` to its process's end."""
+    memory = Memory(job.pid)
+    with supervised(job), memory.sampling(sampling) if sampling else contextlib.nullcontext():
+        output, ended = job.communicate()[0], time.monotonic()
     if job.returncode != 0:
         raise ChildProcessError(f"the program ended with status {job.returncode}")
     ranks = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
     began = min(rank.pop("began") for rank in ranks)
     figures: Figures = {"seconds": ended - began} | ranks[0]
-    if figures.pop("cpu_before", None):
-        spent = sum(rank["cpu_before"] for rank in ranks)
-        figures["cpu_seconds"] = cpu_seconds() - cpu_before - spent
     if sampling:
         timeline = [(round(at - began, 2), round(size, 1)) for at, size in memory.timeline]
         figures |= memory.peaks() | {"timeline": timeline}
@@ -191,10 +238,10 @@ class Interpreters:
         self.running: dict[object, tuple[psutil.Popen, Connection]] = {}
 
     def call(self, source: Source, workload: str, seconds: float) -> Figures:
-        key = source.python, source.variables
+        key = source.python, source.variables, source.modules
         if key not in self.running:
             mine, theirs = multiprocessing.Pipe()
-            command = [source.python, __file__, self.suite, str(theirs.fileno())]
+            command = [source.python, HERE / "server.py", self.suite, str(theirs.fileno())]
             environment = source.environment(SHMPOOL="0")
             with theirs:
                 process = psutil.Popen(command, env=environment, pass_fds=[theirs.fileno()])
@@ -202,7 +249,7 @@ class Interpreters:
         process, connection = self.running[key]
         try:
             with supervised(process):
-                connection.send((workload, source.acts_as, seconds))
+                connection.send((workload, source.acts_as, seconds, source.modules))
                 figures: Figures = connection.recv()
         except (EOFError, ConnectionError):
             del self.running[key]
@@ -213,25 +260,3 @@ class Interpreters:
         for process, connection in self.running.values():
             connection.close()
             process.wait()
-
-
-def serve(suite: str, connection: Connection) -> None:
-    workloads = {workload.name: workload for workload in load(suite).workloads}
-    multiprocessing.set_start_method("fork")
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    while True:
-        try:
-            name, source, seconds = connection.recv()
-        except EOFError:
-            os._exit(0)  # Tearing torch down would only keep the next suite waiting.
-        measure = workloads[name].measure
-        assert callable(measure)
-        for module in workloads[name].needs:
-            importlib.import_module(module)
-        gc.freeze()  # A full collection of torch's own objects must not land in a timing.
-        connection.send(isolated(functools.partial(measure, source, seconds)))
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1], Connection(int(sys.argv[2])))

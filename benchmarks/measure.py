@@ -4,7 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import threading
@@ -21,6 +20,7 @@ from suite import Figures
 T = TypeVar("T")
 FORK = multiprocessing.get_context("fork")
 MIB = 1 << 20
+READY = b"ready\n"
 
 
 def isolated(function: Callable[[], T]) -> T:
@@ -44,10 +44,12 @@ def announce(**figures: float) -> None:
     os.write(1, f"{json.dumps(figures)}\n".encode())
 
 
-def cpu_seconds() -> float:
-    """The CPU time of this process and of the children that it has waited for."""
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+def wait_for_turn() -> None:
+    """Tell the harness that this program has prepared, and wait until it closes the input."""
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    os.write(1, READY)
+    os.read(0, 1)
 
 
 def consume(stream: Iterator[Any], seconds: float, step: int) -> Figures:
@@ -67,8 +69,8 @@ def read_every_page(batch: Any) -> None:
     if isinstance(batch, np.ndarray):
         rows = batch.ravel() if batch.flags.c_contiguous else batch
         rows[..., :: 4096 // batch.itemsize].tobytes()
-    elif isinstance(batch, bytes):
-        batch[::4096]
+    elif isinstance(batch, bytes | memoryview):
+        bytes(batch[::4096])
     elif isinstance(batch, dict | list | tuple):
         for part in batch.values() if isinstance(batch, dict) else batch:
             read_every_page(part)

@@ -1,16 +1,27 @@
 """Draws the Markdown tables and the charts from saved results."""
 
+import contextlib
 import dataclasses
-import itertools
 import json
+import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from suite import PAIR, SHMPOOL, STOCK, Figures
+from suite import NO_CACHE, PAIR, PEERS, REMEDIES, SHMPOOL, STOCK, Figures
 
 PEAK = "peak_footprint_mib"
+NAMES = {
+    STOCK: "Stock",
+    "file_system": "`file_system`",
+    "spdl": "SPDL",
+    "grain": "Grain",
+    "ring": "Unsafe ring",
+    "num_workers=0": "`num_workers=0`",
+    "THP": "Huge pages",
+    NO_CACHE: "shmpool, no cache",
+}
 
 
 @dataclasses.dataclass
@@ -19,6 +30,7 @@ class Row:
 
     title: str
     place: int
+    target: float
     machine: str = ""
     together: dict[str, dict[str, list[Figures]]] = dataclasses.field(default_factory=dict)
     other_builds: set[str] = dataclasses.field(default_factory=set)
@@ -26,9 +38,7 @@ class Row:
     def values(self, source: str, figure: str, beside: str = SHMPOOL) -> list[Any]:
         """A figure in each round, if possible from the run that measured the source `beside`."""
         runs = self.together.get(beside, {}).get(source) or self.together[source][source]
-        runs = [run for run in runs if figure in run]
-        # Sampling its memory slows a program, so rounds without sampling are preferred.
-        return [run[figure] for run in [run for run in runs if PEAK not in run] or runs]
+        return [run[figure] for run in runs if figure in run]
 
     def median(self, source: str, figure: str, beside: str = SHMPOOL) -> float:
         return float(statistics.median(self.values(source, figure, beside)))
@@ -41,8 +51,19 @@ class Row:
         """Each round is set against its neighbour, for gains that are small beside the drift."""
         beside = below if above == STOCK else above
         firsts, seconds = (self.values(source, figure, beside) for source in (above, below))
-        # A source that ran only once is set against every round of the other.
-        return [first / second for first, second in zip(itertools.cycle(firsts), seconds)]
+        return [first / second for first, second in zip(firsts, seconds, strict=False)]
+
+    def fastest(self, sources: Sequence[str]) -> str:
+        measured = filter(self.together.__contains__, sources)
+        return max(measured, key=lambda source: self.median(source, "per_s"))
+
+    def lead(self, rivals: Sequence[str]) -> float:
+        """shmpool's speed, as a multiple of the fastest rival's."""
+        return self.median(SHMPOOL, "per_s") / self.median(self.fastest(rivals), "per_s")
+
+    def cpu_over_peers(self) -> float:
+        peers = filter(self.together.__contains__, PEERS)
+        return self.median(SHMPOOL, "cpu_ms") / min(self.median(each, "cpu_ms") for each in peers)
 
     def growth(self, source: str) -> float:
         """Building a dataset may take more memory than reading it, so only the reading counts."""
@@ -69,13 +90,9 @@ def read(paths: Iterable[Path]) -> Results:
             group = groups.setdefault((run["suite"], run["workload"]), {})
             group.setdefault(run["source"], []).append(run)
             rows = results.setdefault(run["suite"], {})
-            row = rows.setdefault(run["workload"], Row(run["title"], run["place"]))
+            row = rows.setdefault(run["workload"], Row(run["title"], run["place"], run["target"]))
             row.together[run["source"]], row.machine = group, saved["machine"]
             row.other_builds.update(group.keys() & saved["beside"])
-    for name, row in results.get("restarts", {}).items():
-        runs, transport = row.together.get(SHMPOOL, {}), results.get("transport", {})
-        if STOCK in runs and name in transport:  # The table of transport has a column for these.
-            transport[name].together["restarted"] = runs | {"restarted": runs[SHMPOOL]}
     return {
         suite: dict(sorted(rows.items(), key=lambda item: item[1].place))
         for suite, rows in results.items()
@@ -100,8 +117,8 @@ def medians(head: str, figure: str, *sources: str) -> Column:
     return head, lambda row: ", ".join(short(row.median(each, figure)) for each in sources)
 
 
-def times_stock(source: str, head: str = "") -> Column:
-    return head or source, lambda row: spread(row.multiples(source))
+def times_stock(source: str) -> Column:
+    return name_of(source), lambda row: spread(row.multiples(source))
 
 
 def speeds(unit: str, *others: str) -> list[Column]:
@@ -110,7 +127,27 @@ def speeds(unit: str, *others: str) -> list[Column]:
 
 
 def by_source(figure: str, sources: Sequence[str]) -> list[Column]:
-    return [medians(source, figure, source) for source in sources]
+    return [medians(name_of(source), figure, source) for source in sources]
+
+
+def rate_and_cpu(source: str) -> Column:
+    def cell(row: Row) -> str:
+        return f"{short(row.median(source, 'per_s'))} ({row.median(source, 'cpu_ms'):.2f})"
+
+    return name_of(source), cell
+
+
+def lead(head: str, rivals: Sequence[str]) -> Column:
+    return head, lambda row: f"{row.lead(rivals):.2f} ({name_of(row.fastest(rivals))})"
+
+
+def name_of(source: str) -> str:
+    return NAMES.get(source, source)
+
+
+def many_over_two(row: Row, source: str = SHMPOOL) -> list[float]:
+    many, two = (row.values(source, f"cpu_ms_{workers}") for workers in (64, 2))
+    return [first / second for first, second in zip(many, two, strict=True)]
 
 
 def gain(head: str, figure: str) -> Column:
@@ -131,23 +168,30 @@ def cost_of_diagnostics(row: Row) -> str:
 
 
 FOOTPRINTS = medians("Peak footprint, MiB: stock, shmpool", PEAK, *PAIR)
-REMEDIES = (*PAIR, "gc.freeze", "SharedList")
+GROWERS = (*PAIR, "gc.freeze", "SharedList")
+ALLOCATORS = (STOCK, *REMEDIES)
 # The columns of each table, by its suite and its first heading. Empty ones are not drawn.
 TABLES: dict[tuple[str, str], list[Column]] = {
-    ("pipelines", "Workload"): speeds("batches", "THP", "jemalloc", "tcmalloc"),
     ("pipelines", "Pipeline"): [
-        medians("Stock's footprint, MiB", PEAK, STOCK),
-        medians("shmpool's", PEAK, SHMPOOL),
-        medians("tcmalloc's", PEAK, "tcmalloc"),
-        medians("Stock's trainer CPU, ms a batch", "cpu_ms", STOCK),
-        medians("shmpool's", "cpu_ms", SHMPOOL),
+        *speeds("batches", *REMEDIES, NO_CACHE),
+        lead("shmpool over the best of stock", ALLOCATORS),
+        medians("Trainer's CPU, ms a batch: stock, shmpool", "cpu_ms", *PAIR),
     ],
-    ("pipelines", "Median footprint, MiB"): by_source("median_mib", (*PAIR, "tcmalloc")),
+    ("footprints", "Peak footprint, MiB"): by_source(PEAK, (*PAIR, "tcmalloc", NO_CACHE)),
     ("jobs", "Job"): [medians("Stock, s", "seconds", STOCK), gain("Speed, times stock", "seconds")],
-    ("jobs", "CPU time"): [gain("Stock's over shmpool's", "cpu_seconds")],
-    ("transport", "Workload"): [
-        *speeds("batches", "num_workers=0"),
-        times_stock("restarted", "shmpool, with new workers each epoch"),
+    ("transport", "Batches/s (trainer's CPU, ms a batch)"): [
+        *map(rate_and_cpu, (SHMPOOL, *PEERS, "ring", "num_workers=0")),
+    ],
+    ("transport", "shmpool beside its peers"): [
+        ("Batches/s", lambda row: spread(row.values(SHMPOOL, "per_s"))),
+        lead("Times the fastest peer", PEERS),
+        ("Trainer's CPU, times the lowest peer's", lambda row: f"{row.cpu_over_peers():.2f}"),
+    ],
+    ("sleepers", "Trainer's CPU, ms a batch"): [
+        medians("2 workers: stock, shmpool", "cpu_ms_2", *PAIR),
+        medians("64 workers: stock, shmpool", "cpu_ms_64", *PAIR),
+        ("Stock, 64 over 2", lambda row: spread(many_over_two(row, STOCK))),
+        ("shmpool, 64 over 2", lambda row: spread(many_over_two(row))),
     ],
     ("restarts", "With new workers each epoch"): speeds("batches"),
     ("scaling", "Workload"): speeds("batches"),
@@ -155,11 +199,7 @@ TABLES: dict[tuple[str, str], list[Column]] = {
         medians("Summed RSS, MiB: stock, shmpool", "peak_rss_mib", *PAIR),
         FOOTPRINTS,
     ],
-    ("queues", "Workload"): [
-        *speeds("messages"),
-        times_stock("ring", "Unsafe ring"),
-        times_stock("dejaq"),
-    ],
+    ("queues", "Workload"): speeds("messages", "ring", "dejaq"),
     ("starts", "Job"): [
         medians("Stock, s", "seconds", STOCK),
         medians("shmpool, s", "seconds", SHMPOOL),
@@ -169,10 +209,10 @@ TABLES: dict[tuple[str, str], list[Column]] = {
     ],
     ("growth", "Growth in MiB, and in copies of the dataset"): [
         medians("Dataset, MiB", "dataset_mib", STOCK),
-        *map(growth, REMEDIES),
+        *map(growth, GROWERS),
     ],
-    ("growth", "Samples a second"): by_source("per_s", REMEDIES),
-    ("growth", "Workers' CPU time, µs a sample"): by_source("worker_cpu_us", REMEDIES),
+    ("growth", "Samples a second"): by_source("per_s", GROWERS),
+    ("growth", "Workers' CPU time, µs a sample"): by_source("worker_cpu_us", GROWERS),
     ("diagnostics", "Job"): [
         ("Cost, of the loop's time", cost_of_diagnostics),
         medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),
@@ -204,7 +244,7 @@ def table(first: str, columns: Sequence[Column], rows: Iterable[Row]) -> str:
     def cell(column: Column, row: Row) -> str:
         try:
             return column[1](row)
-        except (KeyError, statistics.StatisticsError):  # That source or figure was not measured.
+        except (KeyError, ValueError):  # That source or figure was not measured.
             return ""
 
     body = [[row.title, *(cell(column, row) for column in columns)] for row in rows]
@@ -214,67 +254,149 @@ def table(first: str, columns: Sequence[Column], rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
 
 
-def tables(results: Results) -> str:
-    parts = []
+def section(suite: str, rows: dict[str, Row]) -> str:
+    builds = sorted({build for row in rows.values() for build in row.other_builds})
+    layouts = [(first, columns) for (name, first), columns in TABLES.items() if name == suite]
+    layouts += [(f"Against {build}", against(build)) for build in builds]
+    drawn = (table(first, columns, rows.values()) for first, columns in layouts)
+    return "\n\n".join(filter(None, drawn))
+
+
+def sections(results: Results) -> dict[str, str]:
+    suites: dict[str, list[str]] = {}
     for suite, rows in results.items():
-        builds = sorted({build for row in rows.values() for build in row.other_builds})
-        layouts = [(first, columns) for (name, first), columns in TABLES.items() if name == suite]
-        layouts += [(f"Against {build}", against(build)) for build in builds]
-        parts += [f"### {suite}", *dict.fromkeys(f"{row.machine}." for row in rows.values())]
-        parts += [table(first, columns, rows.values()) for first, columns in layouts]
-    return "\n\n".join(filter(None, parts)) + "\n"
+        for machine in {row.machine for row in rows.values()}:
+            suites.setdefault(machine, []).append(f"`{suite}`")
+    machines = [f"- {machine}: {', '.join(names)}." for machine, names in suites.items()]
+    parts = {"machines": "\n".join(machines)}
+    parts |= {suite: section(suite, rows) for suite, rows in results.items()}
+    return parts | {"targets": targets(results)}
 
 
+def tables(results: Results) -> str:
+    return "\n".join(f"### {name}\n\n{text}\n" for name, text in sections(results).items() if text)
+
+
+def publish(results: Results, docs: Path) -> None:
+    """Fill in what stands between `<!-- NAME -->` and `<!-- end -->`, and draw the charts."""
+    page, parts = docs / "benchmarks.md", sections(results)
+
+    def filled(match: re.Match[str]) -> str:
+        if not parts.get(match[1]):
+            print(f"There are no results for {match[1]}, so its part of {page} stays as it is.")
+            return match[0]
+        return f"<!-- {match[1]} -->\n\n{parts[match[1]]}\n\n<!-- end -->"
+
+    page.write_text(re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", filled, page.read_text()))
+    charts(results, docs)
+
+
+class Target(NamedTuple):
+    suite: str
+    text: str
+    figure: Callable[[Row], float]
+    most: float = 0  # Without it, the figure must reach the row's own target.
+
+
+def job_speed(row: Row) -> float:
+    return statistics.median(row.paired("seconds", STOCK, SHMPOOL))
+
+
+TARGETS = [
+    Target("transport", "Transport, times the fastest peer", lambda row: row.lead(PEERS)),
+    Target("transport", "Trainer's CPU, times the lowest peer's", Row.cpu_over_peers, 1.15),
+    Target(
+        "sleepers",
+        "Trainer's CPU with 64 workers, times that with 2",
+        lambda row: statistics.median(many_over_two(row)),
+        1.2,
+    ),
+    Target("pipelines", "Pipelines, times the best of stock", lambda row: row.lead(ALLOCATORS)),
+    Target("queues", "Pipes and queues, times stock", lambda row: row.lead([STOCK])),
+    Target("jobs", "Whole jobs, times stock", job_speed),
+]
+
+
+def targets(results: Results) -> str:
+    lines = []
+    for target in TARGETS:
+        found: dict[float, dict[str, float]] = {}  # The rows' figures, by their bound.
+        for row in results.get(target.suite, {}).values():
+            with contextlib.suppress(KeyError, ValueError):  # A source was not measured.
+                if row.target:
+                    figure = target.figure(row)
+                    found.setdefault(target.most or row.target, {})[row.title] = figure
+        for bound, figures in found.items():
+            misses = [
+                f"{title}: {figure:.2f}"
+                for title, figure in figures.items()
+                if (figure > bound if target.most else figure < bound)
+            ]
+            aim = f"at {'most' if target.most else 'least'} {bound:g}"
+            met = f"{len(figures) - len(misses)} of {len(figures)}"
+            lines.append(f"| {target.text} | {aim} | {met} | {'; '.join(misses) or 'None'} |")
+    head = ["| Figure | Target | Rows that meet it | Rows that miss it |", "| --- " * 4 + "|"]
+    return "\n".join(head + lines) if lines else ""
+
+
+BLUE, ORANGE = "#0b62a4", "#e69f00"
 LEGEND = {
-    SHMPOOL: ("shmpool", "#0b62a4"),
-    "tcmalloc": ("stock with tcmalloc", "#e69f00"),
-    "jemalloc": ("stock with jemalloc", "#f3d08a"),
-    "THP": ("stock with THP_MEM_ALLOC_ENABLE=1", "#999999"),
+    SHMPOOL: ("shmpool", BLUE),
     STOCK: ("stock", "#333333"),
-    "gc.freeze": ("stock with gc.freeze()", "#e69f00"),
+    "gc.freeze": ("stock with gc.freeze()", ORANGE),
     "SharedList": ("rewritten with SharedList", "#009e73"),
+}
+# The suites in the chart of speeds, each with its heading and with shmpool's rivals.
+PANELS = {
+    "pipelines": ("Pipelines, beside stock with its best allocator", ALLOCATORS),
+    "transport": ("Transport alone, beside the fastest peer", PEERS),
 }
 
 
 def charts(results: Results, folder: Path) -> None:
-    if rows := [row for row in results.get("pipelines", {}).values() if STOCK in row.together]:
-        chart(folder / "chart.svg", draw_speeds, rows)
-    for name, row in results.get("growth", {}).items():
-        chart(folder / f"growth-{name}.svg", draw_memory, row)
+    def complete(suite: str) -> list[Row]:
+        rows = results.get(suite, {}).values()
+        return [row for row in rows if row.target and set(PAIR) <= set(row.together)]
+
+    if panels := {suite: rows for suite in PANELS if (rows := complete(suite))}:
+        chart(folder / "chart.svg", draw_speeds, panels)
+    for row in list(results.get("growth", {}).values())[:1]:
+        chart(folder / "growth.svg", draw_memory, row)
 
 
 def chart(path: Path, draw: Callable[[Any, Any], None], data: Any) -> None:
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
-    rcParams["svg.fonttype"] = "none"
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shmpool"})
     figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.subplots()
-    draw(axes, data)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper center", ncols=4, fontsize=8)
+    draw(figure, data)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
 
 
-def draw_speeds(axes: Any, rows: list[Row]) -> None:
-    sources = [each for each in LEGEND if each != STOCK and any(each in r.together for r in rows)]
-    for place, source in enumerate(sources):
-        height, (label, colour) = 0.8 / len(sources), LEGEND[source]
-        bars = {
-            number - 0.4 + height * (place + 0.5): statistics.median(row.multiples(source))
-            for number, row in enumerate(rows)
-            if source in row.together
-        }
-        drawn = axes.barh([*bars], [*bars.values()], height=height, color=colour, label=label)
-        axes.bar_label(drawn, fmt="%.1f", padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [row.title for row in rows])
+def draw_speeds(figure: Any, panels: dict[str, list[Row]]) -> None:
+    figure.set_figheight(3.3 * len(panels))
+    for number, (suite, rows) in enumerate(panels.items(), 1):
+        axes, (title, rivals) = figure.add_subplot(len(panels), 1, number), PANELS[suite]
+        for place, row in enumerate(rows):
+            for source, at, colour in (SHMPOOL, -0.2, BLUE), (row.fastest(rivals), 0.2, ORANGE):
+                multiple = statistics.median(row.multiples(source))
+                bar = axes.barh(place + at, multiple, height=0.4, color=colour)
+                label = f"{multiple:.1f}  {name_of(source).strip('`')}"
+                axes.bar_label(bar, [label], padding=3, fontsize=7)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, fontsize=10)
+        axes.set_yticks(range(len(rows)), [row.title for row in rows], fontsize=8)
+        axes.margins(x=0.14, y=0.02)
+        axes.invert_yaxis()
     axes.set_xlabel("Batches a second, as a multiple of stock torch")
-    axes.invert_yaxis()
 
 
-def draw_memory(axes: Any, row: Row) -> None:
-    for source in filter(row.together.__contains__, REMEDIES):
+def draw_memory(figure: Any, row: Row) -> None:
+    axes = figure.subplots()
+    for source in filter(row.together.__contains__, GROWERS):
         label, colour = LEGEND[source]
         points = over_time(row.together[source][source][0])
         axes.plot(*zip(*points, strict=True), color=colour, label=label)
@@ -282,3 +404,4 @@ def draw_memory(axes: Any, row: Row) -> None:
     axes.set_xlabel("Seconds since eight workers were forked")
     axes.set_ylabel("The job's private and shared memory, MiB")
     axes.set_ylim(bottom=0)
+    axes.legend(frameon=False, fontsize=8)

@@ -23,7 +23,7 @@ def other_build(text: str) -> tuple[str, str]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add, names = parser.add_argument, {"nargs": "+", "metavar": "NAME"}
-    usual = [name for name in harness.SUITES if name != "gpu"]
+    usual = [name for name in harness.SUITES if name not in harness.ON_REQUEST]
     add("--suites", **names, choices=harness.SUITES, default=usual, help=", ".join(harness.SUITES))
     add("--workloads", **names, help="only these, of those that --list shows")
     add("--sources", **names, help="only these and stock, of those that --list shows")
@@ -39,6 +39,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, help="in place of each suite's own number")
     add("--seconds", type=float, help="the least time for a measurement, in place of each suite's")
     add("--out", type=Path, default=Path("build/benchmark"), help="where the results are kept")
+    add("--resume", action="store_true", help="add the missing rounds to the last run in --out")
+    add(
+        "--publish",
+        action="store_true",
+        help="measure nothing, and rewrite docs/benchmarks.md's tables and the charts",
+    )
     add("--list", action="store_true", help="show the workloads and sources, and measure nothing")
     add(
         "--report",
@@ -69,12 +75,16 @@ def measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> har
         return not options.no_stock if source == STOCK else source in (options.sources or [source])
 
     path = options.out / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    if options.resume:
+        path = max(options.out.glob("*.json"), default=path)
     run = harness.Run(path, wanted, dict(options.beside))
     given = {key: vars(options)[key] for key in ("rounds", "seconds")}
     for name, suite in suites.items():
         suite = suite._replace(**{key: value for key, value in given.items() if value is not None})
         chosen = options.workloads or known["workloads"]
+        began = time.monotonic()
         run.suite(name, suite, [each for each in suite.workloads if each.name in chosen])
+        print(f"The suite {name} took {time.monotonic() - began:.0f} s.", flush=True)
     return run
 
 
@@ -88,11 +98,14 @@ def main(arguments: list[str]) -> None:
         return
     options.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The case's processes then end too.
-    run = measure(parser, options) if options.report is None else None
+    run = measure(parser, options) if options.report is None and not options.publish else None
     paths = options.report or sorted(options.out.glob("*.json"))
     if not paths or not all(path.is_file() for path in paths):
         sys.exit(f"There are no results in {', '.join(map(str, paths or [options.out]))}.")
     results = report.read(paths)
+    if options.publish:
+        report.publish(results, harness.HERE.parent / "docs")
+        return
     (options.out / "results.md").write_text(report.tables(results))
     shown = {name: rows for name, rows in results.items() if not run or name in options.suites}
     print(f"\n{report.tables(shown)}", flush=True)

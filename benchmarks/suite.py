@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 Figures = dict[str, Any]
 STOCK, SHMPOOL = "stock", "shmpool"
 PAIR = (STOCK, SHMPOOL)
+PEERS = (STOCK, "file_system", "spdl", "grain")  # The safe ways to move a batch without shmpool.
+REMEDIES = ("THP", "jemalloc", "tcmalloc")  # Stock, with another way to allocate.
+NO_CACHE = "no-cache"  # shmpool, with SHMPOOL_WORKER_CACHE=0.
 
 
 class Workload(NamedTuple):
@@ -23,11 +26,13 @@ class Workload(NamedTuple):
     measure: Callable[[str, float], Figures] | list[str]
     sources: Sequence[str] = PAIR
     needs: Sequence[str] = ()  # The workload is left out if one of these modules is not installed.
+    target: float = 0  # The least speed that shmpool should have, as a multiple of its rival's.
 
 
 class Suite(NamedTuple):
     workloads: Sequence[Workload]
-    rounds: int = 3
-    seconds: float = 0.8
-    once: Sequence[str] = ()  # These sources are so slow that they run only in the first round.
-    sampling: float = 0  # Seconds between samples of a program's memory, in the first round.
+    rounds: int = 5
+    seconds: float = 0.5
+    sampling: float = 0  # Seconds between samples of a program's memory.
+    # A round's programs prepare side by side, and then each waits in `measure.wait_for_turn`.
+    prepare_together: bool = False

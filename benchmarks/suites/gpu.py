@@ -149,4 +149,4 @@ def train(source: str, seconds: float) -> Figures:
 
 
 WORKLOAD = Workload("resnet", f"a small residual network, {WORKERS} workers", train)
-SUITES = {"gpu": Suite([WORKLOAD], seconds=10)}
+SUITES = {"gpu": Suite([WORKLOAD], rounds=3, seconds=10)}

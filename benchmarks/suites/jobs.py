@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import fixtures
-from measure import announce, cpu_seconds
+from measure import announce, wait_for_turn
 from suite import Suite, Workload
 from suites import growth, photos
 
@@ -33,7 +33,7 @@ TWO_RANKS = [*TORCHRUN, "--nproc-per-node=2", "--monitor-interval=0.01"]
 def job(title: str, *launcher: str) -> Callable[[Job], None]:
     def add(prepare: Job) -> None:
         JOBS[prepare.__name__] = prepare
-        WORKLOADS.append(Workload(prepare.__name__, title, [*launcher, __file__]))
+        WORKLOADS.append(Workload(prepare.__name__, title, [*launcher, __file__], target=0.97))
 
     return add
 
@@ -245,12 +245,13 @@ def records() -> Iterable[Any]:
     return epochs(3, dataset, 64, shuffle=True)
 
 
-SUITES = {"jobs": Suite(WORKLOADS)}
+SUITES = {"jobs": Suite(WORKLOADS, prepare_together=True)}
 
 if __name__ == "__main__":
     torch.multiprocessing.set_start_method("fork")
     torch.manual_seed(0)
     work = JOBS[sys.argv[1]]()
-    announce(began=time.monotonic(), cpu_before=cpu_seconds())
+    wait_for_turn()
+    announce(began=time.monotonic())
     for _ in work:
         pass

@@ -2,16 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import shmpool
 from measure import Memory, consume
 from suite import PAIR, SHMPOOL, Figures, Workload
 
-SETTLING_SECONDS = 0.2
+SETTLING_SECONDS = 0.15
 
 
 class Repeated(Dataset[Any]):
@@ -36,17 +37,21 @@ class Batches:
     cycle: int = 1  # Batches after which the work repeats, if some take much longer than others.
     workers: int = 2
     persistent: bool = True
-    sampled: bool = False  # One whole epoch is read, and its memory is sampled throughout.
 
-    def workload(self, sources: Sequence[str] = PAIR, **changes: Any) -> Workload:
-        changed = dataclasses.replace(self, **changes)
-        measure = changed.sampled_epoch if changed.sampled else changed.speed
-        return Workload(changed.name, changed.title, measure, sources)
+    def workload(self, method: str, sources: Sequence[str] = PAIR, target: float = 0) -> Workload:
+        return Workload(self.name, self.title, getattr(self, method), sources, target=target)
 
-    def loader(self, source: str) -> DataLoader[Any]:
-        dataset = Repeated(self.make_samples(), self.batches * self.batch_size)
+    def but(self, **changes: Any) -> "Batches":
+        return dataclasses.replace(self, **changes)
+
+    def dataset(self) -> Repeated:
+        return Repeated(self.make_samples(), self.batches * self.batch_size)
+
+    def loader(self, source: str, dataset: Repeated) -> DataLoader[Any]:
         if source == SHMPOOL:
             shmpool.enable()
+        elif source == "file_system":
+            torch.multiprocessing.set_sharing_strategy(source)
         workers = 0 if source == "num_workers=0" else self.workers
         return DataLoader(
             dataset,
@@ -56,30 +61,30 @@ class Batches:
             persistent_workers=self.persistent and workers > 0,
         )
 
-    def speed(self, source: str, seconds: float) -> Figures:
-        """Memory is sampled in the warm-up and at the end, since sampling disturbs the timing."""
-        memory = Memory()
-        epochs = itertools.repeat(self.loader(source))
-        stream = itertools.chain.from_iterable(epochs)
-        # The warm-up ends after every worker has started and has filled all its prefetched batches.
-        with memory.sampling(0.005):
-            consume(stream, 0, min(4 * self.workers, self.batches))
-            consume(stream, SETTLING_SECONDS, self.workers)
-        if self.persistent:
-            # Workers finish in turn, so only whole rounds of them give a true rate.
-            figures = consume(stream, seconds, max(2 * self.workers, self.cycle))
-        else:
-            # Starting the workers is part of the cost here, so only whole epochs count.
-            stream = itertools.chain.from_iterable(epochs)
-            figures = consume(stream, seconds, self.batches)
-        memory.sample()
-        return figures | memory.peaks()
+    def stream(self, source: str, dataset: Repeated) -> Iterator[Any]:
+        return itertools.chain.from_iterable(itertools.repeat(self.loader(source, dataset)))
 
-    def sampled_epoch(self, source: str, _seconds: float) -> Figures:
-        """Each source reads as many batches, since a worker's memory may grow with each one."""
+    def timed(self, stream: Iterator[Any], seconds: float) -> Figures:
+        consume(stream, 0, self.workers)  # Every worker has started.
+        consume(stream, SETTLING_SECONDS, self.workers)
+        # Workers finish in turn, so only whole rounds of them give a true rate.
+        return consume(stream, seconds, max(2 * self.workers, self.cycle))
+
+    def speed(self, source: str, seconds: float) -> Figures:
+        return self.timed(self.stream(source, self.dataset()), seconds)
+
+    def epochs(self, source: str, seconds: float) -> Figures:
+        """The speed of whole epochs, which includes the start of the workers."""
+        return consume(self.stream(source, self.dataset()), seconds, self.batches)
+
+    def footprint(self, source: str, _seconds: float) -> Figures:
+        """Each source reads as many batches, since a worker's memory may grow with each one.
+
+        No time is reported, because the sampling runs in the trainer and would count as its CPU.
+        """
         memory = Memory()
-        stream = iter(self.loader(source))
-        with memory.sampling(0.1):
-            figures = consume(stream, 0, self.batches)
+        stream = self.stream(source, self.dataset())
+        with memory.sampling(0.01 * self.workers):
+            consume(stream, 0, self.batches)
         memory.sample()
-        return figures | memory.peaks() | {"median_mib": memory.median()}
+        return memory.peaks() | {"median_mib": memory.median()}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from suite import PAIR, Suite
+from suite import NO_CACHE, PAIR, REMEDIES, Suite
 from suites import photos
 from suites.loaders import Batches
 from suites.photos import MEAN, STD
@@ -90,15 +90,13 @@ PIPELINES = [
             ("opencv", "OpenCV", photos.ByOpenCv),
         ]
     ),
-    Batches(
-        "mixed",
-        "JPEGs of mixed sizes, six workers",
-        photos.Mixed,
-        16,
-        batches=120,
-        workers=6,
-        sampled=True,
-    ),
 ]
-SOURCES = (*PAIR, "THP", "jemalloc", "tcmalloc")
-SUITES = {"pipelines": Suite([each.workload(SOURCES) for each in PIPELINES])}
+MIXED = Batches("mixed", "JPEGs of mixed sizes, six workers", photos.Mixed, 16, workers=6)
+SOURCES = (*PAIR, *REMEDIES, NO_CACHE)
+SPEEDS = [each.workload("speed", SOURCES, target=1) for each in PIPELINES]
+# Its six workers deliver in bursts, so only a whole epoch gives a true rate.
+SPEEDS += [MIXED.workload("epochs", SOURCES, target=1)]
+# Fourteen batches cover every crop of the large JPEGs.
+SAMPLED = [*(each.but(batches=14) for each in PIPELINES), MIXED.but(batches=120)]
+FOOTPRINTS = [each.workload("footprint", (*PAIR, "tcmalloc", NO_CACHE)) for each in SAMPLED]
+SUITES = {"pipelines": Suite(SPEEDS, seconds=0.6), "footprints": Suite(FOOTPRINTS, rounds=1)}

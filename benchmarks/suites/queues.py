@@ -174,6 +174,7 @@ def row(
     make_model: Make,
     *others: str,
     read: Callable[[Any], Any] | None = None,
+    target: float = 0,
 ) -> Workload:
     def measure(source: str, seconds: float) -> Figures:
         if source == SHMPOOL:
@@ -182,10 +183,10 @@ def row(
         stream = carry(copier(model), {"ring": Ring, "dejaq": Dejaq}.get(source, Plain)(model))
         stream = map(read, stream) if read else stream
         step = FLOOD if carry is flooded else TENSOR_BACKLOG
-        consume(stream, seconds / 3, step)
+        consume(stream, seconds / 4, step)
         return {"per_s": consume(stream, seconds, step)["per_s"]}
 
-    return Workload(name, title, measure, (*PAIR, *others), ["pandas"])
+    return Workload(name, title, measure, (*PAIR, *others), ["pandas"], target)
 
 
 def ones(size: float) -> Make:
@@ -229,27 +230,28 @@ def detections() -> list[Detection]:
     return [Detection(number, f"class {number % 80}", number / 2000) for number in range(2000)]
 
 
+large, small = partial(row, target=10), partial(row, target=0.95)
 shared = partial(queued, backlog=TENSOR_BACKLOG)
 OVER_A_PIPE, UNBOUNDED = "for each step, over a `Pipe`", "on an unbounded `Queue`"
 WORKLOADS = [
-    row("frame", f"A 0.9 MB frame {OVER_A_PIPE}", steps, ones(921_600), "ring"),
-    row("results", "Executor results of 15 MB", results, ones(15e6), "ring"),
-    row("arguments", "`Pool` arguments of 12 MB", arguments, ones(12e6), "ring"),
-    row("dicts", "Dicts of 14 MB on a `Queue`", queued, two_arrays, "ring", "dejaq"),
-    row("frames", "Data frames of 8 MB on a `Queue`", queued, data_frame, "dejaq", read=columns),
-    row("bytes", "`bytes` of 3 MB on a `Queue`", queued, filled_bytes(3e6), "dejaq"),
-    row("small", f"A 17-byte observation {OVER_A_PIPE}", steps, ones(17), "ring"),
-    row("numbers", "Three numbers at a time on a `Queue`", queued, lambda: [1, 2, 3]),
-    row("tiny", "Five tiny tensors on a `Queue`", shared, tiny_tensors),
-    row("tensor", "A tensor of 0.5 MB on a `Queue`", shared, tensor(torch.uint8, 3, 360, 480)),
-    row("clip", "A tensor of 7 MB on a `Queue`", shared, tensor(torch.uint8, 48, 3, 224, 224)),
-    row("imap", "Tensors of 0.8 MB from `Pool.imap`", mapped, tensor(torch.float32, 4, 224, 224)),
+    large("frame", f"A 0.9 MB frame {OVER_A_PIPE}", steps, ones(921_600), "ring"),
+    large("results", "Executor results of 15 MB", results, ones(15e6), "ring"),
+    large("arguments", "`Pool` arguments of 12 MB", arguments, ones(12e6), "ring"),
+    large("dicts", "Dicts of 14 MB on a `Queue`", queued, two_arrays, "ring", "dejaq"),
+    large("frames", "Data frames of 8 MB on a `Queue`", queued, data_frame, "dejaq", read=columns),
+    large("bytes", "`bytes` of 3 MB on a `Queue`", queued, filled_bytes(3e6), "dejaq"),
+    small("small", f"A 17-byte observation {OVER_A_PIPE}", steps, ones(17), "ring"),
+    small("numbers", "Three numbers at a time on a `Queue`", queued, lambda: [1, 2, 3]),
+    small("tiny", "Five tiny tensors on a `Queue`", shared, tiny_tensors),
+    large("tensor", "A tensor of 0.5 MB on a `Queue`", shared, tensor(torch.uint8, 3, 360, 480)),
+    large("clip", "A tensor of 7 MB on a `Queue`", shared, tensor(torch.uint8, 48, 3, 224, 224)),
+    large("imap", "Tensors of 0.8 MB from `Pool.imap`", mapped, tensor(torch.float32, 4, 224, 224)),
     *(
-        row(f"flood{kib}", f"A flood of {kib} KiB arrays {UNBOUNDED}", flooded, ones(kib << 10))
+        small(f"flood{kib}", f"A flood of {kib} KiB arrays {UNBOUNDED}", flooded, ones(kib << 10))
         for kib in (5, 20, 80)
     ),
-    row("floodbytes", f"A flood of 20 KB `bytes` {UNBOUNDED}", flooded, filled_bytes(20e3)),
-    row("dataclasses", "A list of 2,000 dataclasses over a `Pipe`", steps, detections, read=len),
-    row("pipes", "Making, using once and closing a `Pipe`", new_pipes, lambda: [1], read=len),
+    small("floodbytes", f"A flood of 20 KB `bytes` {UNBOUNDED}", flooded, filled_bytes(20e3)),
+    small("dataclasses", "A list of 2,000 dataclasses over a `Pipe`", steps, detections, read=len),
+    small("pipes", "Making, using once and closing a `Pipe`", new_pipes, lambda: [1], read=len),
 ]
-SUITES = {"queues": Suite(WORKLOADS, rounds=5, seconds=0.45)}
+SUITES = {"queues": Suite(WORKLOADS, seconds=0.4)}

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from measure import announce
-from suite import STOCK, Suite, Workload
+from suite import Suite, Workload
 
 
 class Images(Dataset[Any]):
@@ -68,9 +68,9 @@ JOBS = {
     "getstate": Job("`forkserver`, a `__getstate__` and a 384 MiB array", "forkserver", Reopening),
 }
 WORKLOADS = [Workload(name, job.title, [*job.program]) for name, job in JOBS.items()]
-# The first round gives the memory, and the second gives shmpool's time. Stock's jobs are long, and
-# sampling slows them little, so they run only once.
-SUITES = {"starts": Suite(WORKLOADS, rounds=2, once=[STOCK], sampling=0.2)}
+# Stock's jobs take minutes together, and the gains are far above the drift, so one round is the
+# default. Memory is sampled in every run of both sides.
+SUITES = {"starts": Suite(WORKLOADS, rounds=1, sampling=0.5)}
 
 
 def train(job: Job) -> None:

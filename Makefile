@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 JOBS := $(shell nproc)
 CPP := $(wildcard csrc/*/*.cpp tests/native/*.cpp)
 
-.PHONY: example quick test test-long lint lint-python format benchmark soak mutants package matrix ecosystem gpu aarch64 gvisor interpreter-tests
+.PHONY: example quick test test-long lint lint-python format benchmark soak mutants package wheels matrix ecosystem gpu aarch64 gvisor interpreter-tests
 
 EXTENSION := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 
@@ -130,10 +130,11 @@ mutants: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/mutants
 
 package: build/dist/.built $(VENV)/.extra-test $(VENV)/.extra-package
-	$(BIN)/python -m pytest tests/package $(ARGS)
+	$(BIN)/python -m pytest tests/package/test_package.py $(ARGS)
 
 MATRIX := py3.10-torch2.5.1 py3.12-torch2.11.0 py3.13-torch2.14.1 py3.14-torch2.10.0 py3.15-torch2.16.0
-CONDA := micromamba create --quiet --yes --channel conda-forge pip
+MICROMAMBA = $(or $(shell command -v micromamba),$(error This target needs micromamba on PATH))
+CONDA = $(MICROMAMBA) create --quiet --yes --channel conda-forge pip
 release = $(word $(1),$(subst -torch, ,$(subst py,,$(2))))
 
 # conda-forge has CPU builds of torch, but not of these releases.
@@ -148,7 +149,7 @@ release = $(word $(1),$(subst -torch, ,$(subst py,,$(2))))
 .envs/ecosystem:
 	$(CONDA) --prefix ./$@ python=3.11 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
 
-.PRECIOUS: .envs/py% $(VENV)/.extra-%
+.PRECIOUS: .envs/py% .envs/wheel-% $(VENV)/.extra-%
 
 matrix: test $(MATRIX:%=matrix-%)
 
@@ -159,3 +160,23 @@ matrix-%: .envs/%
 ecosystem: .envs/ecosystem
 	$</bin/python -m pip install --quiet '.[test,ecosystem]'
 	$</bin/python $(PYTEST) tests/ecosystem
+
+# Wheels for any x86-64 Linux with glibc 2.28 or later. Like matrix, this needs micromamba.
+WHEEL_PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
+WHEEL_CXX := $(abspath .envs/compilers)/bin/x86_64-conda-linux-gnu-g++
+
+.envs/compilers:
+	$(CONDA) --prefix ./$@ gxx_linux-64=14 sysroot_linux-64=2.28
+
+.envs/wheel-%:
+	$(CONDA) --prefix ./$@ python=$*
+
+wheels: $(WHEEL_PYTHONS:%=wheel-%) $(VENV)/.extra-test
+	$(BIN)/python -m pytest tests/package/test_wheels.py
+
+wheel-%: .envs/wheel-% .envs/compilers $(VENV)/.extra-package
+	rm -rf build/wheel-$* wheelhouse/*-cp$(subst .,,$*)-*.whl
+	CXX='$(WHEEL_CXX)' $</bin/python -m pip wheel --quiet --no-deps --wheel-dir build/wheel-$* \
+	  --config-settings cmake.define.SHMPOOL_PORTABLE=ON .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+	  --wheel-dir wheelhouse build/wheel-$*/*.whl

@@ -3,13 +3,12 @@
 import os
 import shutil
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from support import HELPERS, ROOT, after, python, run
+from support import HELPERS, ROOT, python, run
 
 DIST = ROOT / "dist"
 TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -36,20 +35,7 @@ def test_wheel_is_manylinux_typed_and_free_of_libtorch(built):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_installed_package_works_and_uninstalls_without_a_trace(built, source, tmp_path):
-    # A new environment that borrows this one's torch, but not its shmpool.
-    python("-m", "venv", tmp_path / "env")
-    (borrowed := tmp_path / "borrowed").mkdir()
-    for entry in Path(sysconfig.get_path("platlib")).iterdir():
-        if "shmpool" not in entry.name:
-            (borrowed / entry.name).symlink_to(entry)
-    [site] = tmp_path.glob("env/lib/python*/site-packages")
-    (site / "borrowed.pth").write_text(str(borrowed))
-
-    def there(*arguments):
-        options = {"env": {"SHMPOOL": "1"}, "within": after(f"cd {tmp_path}"), "timeout": 600}
-        return run(tmp_path / "env/bin/python", *arguments, **options)
-
+def test_installed_package_works_and_uninstalls_without_a_trace(built, source, there):
     plain = HELPERS / "programs/plain.py"
     there("-m", "pip", "install", "--no-deps", "--no-cache-dir", built[source])
     assert there(plain, "fork") == ("shmpool True\n", "")
@@ -61,3 +47,12 @@ def test_installed_package_works_and_uninstalls_without_a_trace(built, source, t
 def test_build_for_another_system_stops_with_one_line(system, tmp_path):
     command = ["cmake", "-S", ROOT, "-B", tmp_path, f"-DCMAKE_SYSTEM_NAME={system}"]
     assert f"shmpool runs only on Linux; on {system}" in run(*command, env=TOOLS, status=1)[1]
+
+
+def test_build_for_musl_stops_with_one_line(tmp_path):
+    # Like musl's, this header does not define __GLIBC__.
+    (tmp_path / "features.h").touch()
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DCMAKE_CXX_FLAGS=-I{tmp_path}"]
+    errors = run(*command, env=TOOLS, status=1)[1]
+    assert "shmpool needs glibc; on musl, as in Alpine, use torch without it." in errors
+    assert errors.count("CMake Error") == 1

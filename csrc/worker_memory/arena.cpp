@@ -50,6 +50,7 @@ void Arena::open(const Headroom& headroom, uint64_t cache) {
   headroom_.emplace(headroom);
   cache_ = cache / kChunk;
   short_ = refused_ = false;
+  out_of_reach_ = capacity_;
   peaks_ = {};  // a worker's own worker has batches of its own
   peak_ = 0;
   keep_what_is_needed();
@@ -136,6 +137,7 @@ bool Arena::release_idle(bool memory_is_short, uint64_t kept_elsewhere,
   const std::scoped_lock lock(mutex_);
   if (std::exchange(active_, false)) last_active_ = now;
   if (now >= period_end_) {
+    out_of_reach_ = capacity_;
     period_end_ = now + kPeriod;
     start_period();
   }
@@ -199,7 +201,8 @@ std::optional<Range> Arena::place_for(uint64_t size) const {
   if (cache_ == 0 || short_ || size > capacity_) return {};
   size = round_up(size, os::page_size());
   const auto offset = heap_.find(size);
-  return offset ? std::optional(Range{.offset = *offset, .size = size}) : std::nullopt;
+  if (!offset || *offset + size > out_of_reach_) return {};
+  return Range{.offset = *offset, .size = size};
 }
 
 uint64_t Arena::fresh_chunks(Range range) const {
@@ -214,14 +217,18 @@ bool Arena::may_grow(uint64_t chunks) {
   return !refused_;
 }
 
+// Other mappings may stand in the way. Finding that out is slow, so here too a refusal stands.
 bool Arena::reach(Range range) try {
   const uint64_t end = round_up(range.end(), kChunk);
   if (end <= exposed_ * kChunk) return true;
-  if (end > os::address_space_left() / kAddressesLeftForEachUsed) return false;
-  if (!pages_.grow_to(end + kChunk)) return false;
+  if (end > os::address_space_left() / kAddressesLeftForEachUsed || !pages_.grow_to(end + kChunk)) {
+    out_of_reach_ = end - kChunk;
+    return false;
+  }
   exposed_ = end / kChunk;
   return true;
 } catch (const std::exception&) {  // there is a limit, and /proc cannot be read
+  out_of_reach_ = exposed_ * kChunk;
   return false;
 }
 

@@ -119,6 +119,7 @@ class Arena {
   bool active_ = false;    // something has been allocated since then
   bool has_gaps_ = false;  // something has been freed since keep_nothing()
 
+  uint64_t out_of_reach_ = 0;  // the offset past which the arena has lately been unable to grow
   Peaks peaks_;
   uint64_t peak_ = 0;  // the most chunks that the current batch has had in use
   Period current_, previous_;

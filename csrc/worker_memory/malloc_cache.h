@@ -34,7 +34,7 @@ class MallocCache {
   void give_back() noexcept;
   void release_idle(bool memory_is_short, Clock::time_point now) noexcept;
 
-  // As with the arena, nothing would release_idle it in a child.
+  // As with the arena, a child has no thread that gives its memory back, so there it is closed.
   void before_fork() { mutex_.lock(); }
   void after_fork_in_parent() { mutex_.unlock(); }
   void after_fork_in_child();

@@ -245,6 +245,19 @@ TEST(arena_leaves_alone_a_mapping_that_is_in_its_way) {
   CHECK(foreign.intact() && f.kept() == 0);
 }
 
+// Each try reads the headroom and makes a mapping, which takes far longer than malloc does.
+TEST(arena_that_could_not_grow_does_not_try_again_at_each_allocation) {
+  Fixture f;
+  f.tend_for(250ms);
+  void* place = f.filled(8 * kMiB) + (10 * kMiB);
+  CHECK(mmap(place, kMiB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == place);
+  CHECK(f.arena.allocate(kSmallest, Contents::kAny) == nullptr);
+  CHECK(munmap(place, kMiB) == 0);
+  CHECK(f.arena.allocate(kSmallest, Contents::kAny) == nullptr);
+  f.tend_for(5s);
+  f.filled(kSmallest);
+}
+
 TEST(heap_blocks_are_aligned_zeroed_and_told_from_other_pointers) {
   HeapBlocks blocks;
   std::vector<Marked> live;

@@ -104,17 +104,12 @@ gpu:
 aarch64: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/python -m pytest tests/aarch64
 
-# gVisor is a kernel of its own, with other rules for pipes and memory. What the tests write there
-# is discarded, so the native tests are built outside.
+# gVisor is a kernel of its own, with other rules for pipes and memory.
 RUNSC ?= runsc
 IN_GVISOR = $(RUNSC) --root=$(abspath build/runsc) --network=none --ignore-cgroups --rootless do
 GVISOR_TESTS := loaders contents collates queues values backlogs task_pools address_space
 gvisor: $(VENV)/.extra-test
 	$(RUNSC) --version
-	$(BIN)/cmake -S tests/native -B build/native
-	$(BIN)/cmake --build build/native --target asan --parallel $(JOBS)
-	for name in $$(sed -n 's/^TEST(\(.*\)).*/\1/p' tests/native/pipe_test.cpp); do \
-	  $(IN_GVISOR) build/native/asan $$name || exit; done
 	$(IN_GVISOR) $(BIN)/python -m pytest $(or $(ARGS),$(wildcard $(GVISOR_TESTS:%=tests/integration/*/test_%.py)))
 
 # The interpreter's own tests of multiprocessing and concurrent.futures, with the pool on.

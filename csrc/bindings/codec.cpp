@@ -3,7 +3,6 @@
 #include "bindings/bindings.h"
 #include "codec/arrays.h"
 #include "codec/pickler.h"
-#include "codec/survey.h"
 #include "codec/unpacker.h"
 
 namespace shmpool {
@@ -13,16 +12,11 @@ namespace {
 void bind_types(py::module_& module) {
   module.def("describe_types",
              [](const py::dict& registered, const py::dict& copyreg, const py::object& has_hooks,
-                const py::object& is_transparent, const py::object& is_programs_code,
                 const py::object& token, const py::object& same, const py::int_& default_protocol) {
                Types::known = new Types{.registered = registered,
                                         .copyreg = copyreg,
                                         .plug_ins = {},
-                                        .tensor_types = py::tuple(),
                                         .has_programs_hooks = ClassProperty(has_hooks),
-                                        .is_transparent = ClassProperty(is_transparent),
-                                        .is_programs_code = is_programs_code,
-                                        .programs_reducers = {},
                                         .token = token,
                                         .same = same,
                                         .default_protocol = default_protocol};
@@ -93,10 +87,11 @@ void bind_codec(py::module_& module) {
   bind_packer(module);
   bind_unpacker(module);
   py::class_<Rules>(module, "Rules")
-      .def(py::init<uint64_t, bool>(), py::arg("least_value"), py::arg("for_batch") = false)
+      .def(py::init<uint64_t, py::object, py::object, py::object, py::object>(),
+           py::arg("least_value"), py::arg("pool_for_moves"), py::arg("channel_of") = py::none(),
+           py::arg("settle") = py::none(), py::arg("reduce_by_program") = py::none())
       .def_readonly("for_batch", &Rules::for_batch);
   module.def("use_picklers", &use_picklers);
-  module.def("tensors_if_plain", &tensors_if_plain);
   module.def("encode", &encode);
 }
 

@@ -3,7 +3,6 @@
 #include <system_error>
 
 #include "bindings/bindings.h"
-#include "interpreter/queues.h"
 
 using namespace shmpool;
 
@@ -35,8 +34,6 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   py::class_<os::File>(module, "File").def(py::init(&os::File::adopt)).def("fileno", &os::File::fd);
-  module.def("put_at_once", &put_at_once);
-  module.def("wait_until_not_full", &wait_until_not_full);
   module.def("has_peer", &os::has_peer);
   module.def("is_open_to_its_user", &os::is_open_to_its_user);
   bind_limits(module);

@@ -83,6 +83,10 @@ void bind_owners(PoolClass& pool) {
            [](Pool& self, std::string_view channel) {
              return has_reader(self, from_bytes<Owner>(channel));
            })
+      .def("has_unread_messages",
+           [](Pool& self, std::string_view owner) {
+             return self.has_unread_messages(from_bytes<Owner>(owner));
+           })
       .def("discard_messages",
            [](Pool& self, std::string_view owner) {
              self.discard_messages(from_bytes<Owner>(owner));

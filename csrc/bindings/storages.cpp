@@ -3,7 +3,6 @@
 #include "interpreter/storages.h"
 
 #include "bindings/bindings.h"
-#include "codec/types.h"
 #include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
@@ -23,11 +22,11 @@ void bind_storages(py::module_& module) {
       });
 
   module.def("describe_torch", [](const py::object& torch, const py::object& reduce,
-                                  const py::object& kind_of_sharing) {
-    Torch::known = new Torch{
-        .module = torch, .reduce_as_torch_does = reduce, .kind_of_sharing = kind_of_sharing};
-    Types::known->tensor_types =
-        py::make_tuple(torch.attr("Tensor"), torch.attr("nn").attr("Parameter"));
+                                  const py::object& kind_of_sharing, const py::type& shortage) {
+    Torch::known = new Torch{.module = torch,
+                             .reduce_as_torch_does = reduce,
+                             .kind_of_sharing = kind_of_sharing,
+                             .shortage_type = shortage};
   });
   module.def("lend_tensor", [](Pool& pool, uint64_t size, uint64_t spare, py::handle dtype) {
     std::optional<Block> block = collate_blocks::lend(pool, size, spare, while_growing);

@@ -18,7 +18,7 @@ Strided run_of(Range range) {
   return {.offset = range.offset, .item_size = range.size, .axes = {}};
 }
 
-bool is_plain(py::handle tensor) {
+bool is_ordinary(py::handle tensor) {
   const Torch& torch = Torch::get();
   return is_true(torch.is_cpu.of(tensor)) && torch.layout.of(tensor).is(torch.strided) &&
          !is_true(torch.is_nested.of(tensor)) && !is_true(torch.requires_grad.of(tensor)) &&
@@ -53,7 +53,7 @@ bool can_change_unseen(py::handle storage) {
 
 bool Packer::add_tensor(py::handle tensor) {
   tensor_type_ = Torch::get().tensor_type;
-  if (!is_plain(tensor)) return false;
+  if (!is_ordinary(tensor)) return false;
   const Torch& torch = Torch::get();
   const py::object dtype = torch.dtype.of(tensor);
   const py::object shape = torch.shape.of(tensor);
@@ -91,7 +91,7 @@ void Packer::add(py::object storage, View view) {
   }
   origin->views.push_back(&added);
   if (!rules_.for_batch) {
-    share(*origin);
+    share_when_there_is_room(*origin);
   } else if (origin->views.size() == 1) {
     unsettled_.push_back(origin);
   }
@@ -118,8 +118,6 @@ Strided Packer::elements_of(const Py_buffer& buffer) {
 }
 
 bool Packer::add_value(py::handle value) {
-  static const Name pool_of("pool");
-  static const Name owner_of("owner");
   Buffer buffer = buffer_of(value);
   const Strided bytes{.offset = 0, .item_size = 1, .axes = {{.size = buffer->len, .stride = 1}}};
   if (rules_.for_batch) {
@@ -130,8 +128,9 @@ bool Packer::add_value(py::handle value) {
     return true;
   }
   // Stock lets no other thread run while it pickles an array, so this keeps the GIL throughout.
-  auto& pool = pool_of.of(destination).cast<Pool&>();
-  const auto channel = from_bytes<Owner>(owner_of.of(destination).cast<std::string_view>());
+  const py::tuple place = rules_.channel_of(destination);
+  auto& pool = place[0].cast<Pool&>();
+  const auto channel = from_bytes<Owner>(place[1].cast<std::string_view>());
   Hold block = has_reader(pool, channel) ? allocate_if_possible(pool, buffer->len) : nullptr;
   if (!block) return false;
   elements_of(*buffer).gather(static_cast<const std::byte*>(buffer->buf), block->bytes().data());
@@ -150,18 +149,33 @@ Packer::Source& Packer::assign(std::span<View* const> views, uint64_t base) {
   return sources_.emplace_back();
 }
 
-void Packer::plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base) {
-  own_bytes_ += part.nbytes();
+void Packer::plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base,
+                       std::optional<Strided> placed) {
   Source& source = assign(views, base);
   source.part = std::move(part);
+  source.placed = std::move(placed);
   source.origin = &origin;
+  own_bytes_ += source.size();
+}
+
+uint64_t Packer::Source::size() const {
+  if (placed) return placed->span().end();
+  return part ? part->nbytes() : 0;
+}
+
+void Packer::Source::write(const std::byte* from, std::byte* into) const {
+  if (part && placed) {
+    part->copy_to(*placed, from, into);
+  } else if (part) {
+    part->gather(from, into);
+  }
 }
 
 void Packer::share(Origin& origin) {
   const py::object& storage = origin.storage;
   Hold block = keep_shared(storage);
   if (!block && !is_true(Torch::get().is_shared(storage))) {
-    if (!pool_for_moves_) pool_for_moves_ = destination.attr("pool_for_moves")();
+    if (!pool_for_moves_) pool_for_moves_ = rules_.pool_for_moves(destination);
     if (!pool_for_moves_.is_none()) {
       old_bytes_.push_back(move_into(pool_for_moves_.cast<Pool&>(), storage));
       block = keep_shared(storage);
@@ -175,6 +189,23 @@ void Packer::share(Origin& origin) {
     fallback.append(Torch::get().reduce_as_torch_does(storage));
   }
   origin.views.clear();
+}
+
+// The wait is here, because pickling the item again would run the program's code twice.
+void Packer::share_when_there_is_room(Origin& origin) {
+  while (true) {
+    std::exception_ptr shortage;
+    try {
+      share(origin);
+      return;
+    } catch (const Shortage&) {
+      shortage = std::current_exception();
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(Torch::get().shortage_type)) throw;
+      shortage = std::current_exception();
+    }
+    if (wait_for_room.is_none() || !is_true(wait_for_room())) std::rethrow_exception(shortage);
+  }
 }
 
 // Last, because torch's own way frees a storage's old bytes at once, and a copy may still read
@@ -191,11 +222,12 @@ void Packer::settle(Pool& pool, uint64_t spare) {
   if (!copy(pool, std::max(spare, 2 * own_bytes_), false)) {
     for (Source& source : std::span(sources_).subspan(spilled_)) {
       if (!source.part) continue;
-      const uint64_t size = source.part->nbytes();
+      const uint64_t size = source.size();
       pool.headroom().require(size, 0);
       // NOLINTNEXTLINE(modernize-avoid-c-arrays)
       auto spill = std::make_unique_for_overwrite<std::byte[]>(size);
-      source.part->gather(start_of(source), spill.get());
+      source.write(start_of(source), spill.get());
+      source.placed.reset();
       source.spill = std::move(spill);
       source.part = run_of({.offset = 0, .size = size});
     }
@@ -268,7 +300,7 @@ bool Packer::plan_loan(Origin& origin, const std::byte* address) {
 }
 
 // Views whose spans overlap are copied together, and so still alias. If that would copy mostly
-// gaps, each is compacted instead. Returns false if that would part elements that are one.
+// gaps, each is copied with shorter ones. Returns false if that would part elements that are one.
 bool Packer::plan_spans(Origin& origin) {
   struct Run {
     std::span<View* const> views;
@@ -300,8 +332,9 @@ bool Packer::plan_spans(Origin& origin) {
       continue;
     }
     for (View* view : run.views) {
-      plan_copy({&view, 1}, origin, view->part.in_memory_order());
-      view->part = view->part.compacted();
+      const Strided shrunk = view->part.with_shortest_gaps();
+      plan_copy({&view, 1}, origin, view->part.in_memory_order(), 0, shrunk.in_memory_order());
+      view->part = shrunk;
     }
   }
   return true;
@@ -325,15 +358,14 @@ const std::byte* Packer::start_of(const Source& source) {
 bool Packer::copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope) {
   struct Copy {
     Source* source;
-    Strided part;
     const std::byte* from = nullptr;
   };
   std::vector<Copy> copies;
   std::vector<uint64_t> sizes;
   for (Source& source : std::span(sources_).subspan(spilled_)) {
     if (!source.part) continue;
-    copies.push_back({.source = &source, .part = *source.part});
-    sizes.push_back(source.part->nbytes());
+    copies.push_back({.source = &source});
+    sizes.push_back(source.size());
   }
   const uint64_t total = std::reduce(sizes.begin(), sizes.end());
   if (with_envelope) sizes.push_back(envelope_size());
@@ -350,7 +382,7 @@ bool Packer::copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope)
   for (Copy& copy : copies) copy.from = start_of(*copy.source);
   while_copying(total, [&] {
     for (auto block = blocks.begin(); const Copy& copy : copies)
-      copy.part.gather(copy.from, (block++)->bytes().data());
+      copy.source->write(copy.from, (block++)->bytes().data());
   });
   for (auto block = blocks.begin(); const Copy& copy : copies) {
     copy.source->block = hold_of(std::move(*block++));

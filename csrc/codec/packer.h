@@ -35,15 +35,21 @@ inline constexpr int64_t kStorageForm = -1;
 inline constexpr int64_t kBlockForm = -2;
 inline constexpr int64_t kValueForm = -3;  // its one axis is its bytes
 
-// What all the messages of one sort have in common. It outlasts their packers.
+// What all the messages of one sort have in common. It outlasts their packers. Each function takes
+// the message's destination first.
 struct Rules {
-  uint64_t least_value;  // the bytes from which a value is worth a block
-  bool for_batch;        // then private tensors are copied, and copies wait for settle() or fill()
+  uint64_t least_value;       // the bytes from which a value is worth a block
+  py::object pool_for_moves;  // returns None to leave private storages to torch
+  py::object channel_of;      // for a pipe: the pool and the owner for its values
+  // For a batch: what calls Packer::settle(), and what reduces an object that is not plain.
+  py::object settle, reduce_by_program;
+  // Then private tensors are copied, and copies wait for settle() or fill().
+  bool for_batch = !settle.is_none();
 };
 
 class Packer : public std::enable_shared_from_this<Packer> {
  public:
-  // The `destination` is the Python object that decides what the packer cannot.
+  // The `destination` is the Python object that the rules' functions are about.
   Packer(py::handle destination, const Rules& rules)
       : destination(py::reinterpret_borrow<py::object>(destination)), rules_(rules) {}
   Packer(const Packer&) = delete;
@@ -89,7 +95,9 @@ class Packer : public std::enable_shared_from_this<Packer> {
   py::object destination;
   py::list dtypes, fallback;
   uint64_t uncopied_bytes = 0, copied_bytes = 0, shared_bytes = 0, pickled_bytes = 0;
-  bool met_user_code = false, only_if_plain = false;
+  bool met_user_code = false;
+  // While the item is pickled: returns whether a storage that did not fit is to be tried again.
+  py::handle wait_for_room = Py_None;
 
  private:
   struct View {
@@ -115,9 +123,13 @@ class Packer : public std::enable_shared_from_this<Packer> {
     Hold block;
     // What is yet to be copied, from the spill, the loan or the origin, whichever there is first.
     std::optional<Strided> part;
+    std::optional<Strided> placed;       // where its elements go, if they keep gaps between them
     std::unique_ptr<std::byte[]> spill;  // NOLINT(modernize-avoid-c-arrays): left uninitialised
     std::optional<collate_blocks::Loan> loan;
     Origin* origin = nullptr;
+
+    [[nodiscard]] uint64_t size() const;
+    void write(const std::byte* from, std::byte* into) const;
   };
 
   static Buffer buffer_of(py::handle value);
@@ -132,11 +144,13 @@ class Packer : public std::enable_shared_from_this<Packer> {
   bool add_value(py::handle value);
   void add(py::object storage, View view);
   Source& assign(std::span<View* const> views, uint64_t base = 0);
-  void plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base = 0);
+  void plan_copy(std::span<View* const> views, Origin& origin, Strided part, uint64_t base = 0,
+                 std::optional<Strided> placed = {});
   void plan_origin(Origin& origin, bool may_lend);
   bool plan_loan(Origin& origin, const std::byte* address);
   bool plan_spans(Origin& origin);
   void share(Origin& origin);
+  void share_when_there_is_room(Origin& origin);
   void share_the_rest();
   bool copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope);
   [[nodiscard]] uint64_t envelope_size() const;

@@ -81,14 +81,14 @@ void use_picklers(py::object make) {
 }
 
 py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
-                  bool only_if_plain) {
+                  py::handle wait_for_room) {
   // A memo never shrinks, and clearing it takes as long as it is large.
   constexpr uint64_t kLongestToReuse = 16 << 10;
   static Pickler* idle = nullptr;
   std::unique_ptr<Pickler> pickler(std::exchange(idle, nullptr));
   if (!pickler) pickler = std::make_unique<Pickler>();
   const auto packer = std::make_shared<Packer>(destination, rules);
-  packer->only_if_plain = only_if_plain;
+  packer->wait_for_room = wait_for_room;
   pickler->dump(item, *packer);
   if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
   if (py::object whole = packer->whole_pickle(limit); !whole.is_none()) return whole;
@@ -97,7 +97,6 @@ py::object encode(py::handle item, py::handle destination, const Rules& rules, u
 
 // Each of the program's hooks is called as stock's pickler would call it.
 py::object Packer::reduce(py::handle object) {
-  static const Name reduce_by_program("reduce_by_program");
   static const Name reduce_ex("__reduce_ex__");
   auto declined = py::reinterpret_borrow<py::object>(Py_NotImplemented);
   if (PyType_CheckExact(object.ptr()) || PyFunction_Check(object.ptr())) return declined;
@@ -113,7 +112,6 @@ py::object Packer::reduce(py::handle object) {
     return as_view();
   }
 
-  if (only_if_plain && !types.is_plain(type)) throw std::runtime_error("the item is not plain");
   const bool has_hooks = rules_.for_batch && types.has_programs_hooks.of(type);
   if (has_hooks) before_user_code();
   if (const py::object plug_in = types.plug_in_of(type)) {
@@ -125,7 +123,7 @@ py::object Packer::reduce(py::handle object) {
     if (py::object reduced = reduce_value(object)) return reduced;
   }
   if (rules_.for_batch && (has_hooks || reducer))
-    return reduce_by_program.call(destination, self(), object);
+    return rules_.reduce_by_program(destination, self(), object);
   return reducer ? reducer(object) : reduce_ex.call(object, types.default_protocol);
 }
 
@@ -162,7 +160,7 @@ py::object Packer::reduce_to_buffer(py::handle owner) {
 
 void Packer::before_user_code() {
   met_user_code = true;
-  if (!unsettled_.empty()) destination.attr("settle")(self());
+  if (!unsettled_.empty()) rules_.settle(destination, self());
 }
 
 // A buffer of the program's own stays in the pickle, since its owner may count on getting bytes.

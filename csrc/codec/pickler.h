@@ -10,8 +10,7 @@ namespace shmpool {
 // `make` makes a pickler from the hooks write, reducer_override and buffer_callback.
 void use_picklers(py::object make);
 // Returns the pickle if it names no view and is shorter than `limit`, and otherwise the packer.
-// With `only_if_plain` it raises before it would run any of the program's code.
 py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
-                  bool only_if_plain);
+                  py::handle wait_for_room);
 
 }  // namespace shmpool

@@ -27,13 +27,6 @@ py::object Types::reducer_of(PyTypeObject* type) const {
   return entry_of(copyreg, type);
 }
 
-bool Types::is_plain(PyTypeObject* type) {
-  const py::object reducer = reducer_of(type);
-  if (!reducer) return !has_programs_hooks.of(type);
-  if (!programs_reducers.contains(reducer)) programs_reducers[reducer] = is_programs_code(reducer);
-  return !is_true(programs_reducers[reducer]);
-}
-
 py::object Types::plug_in_of(PyTypeObject* type) const {
   for (const auto [base, plug_in] : plug_ins) {
     if (PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(base.ptr())) != 0)

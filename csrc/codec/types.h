@@ -27,17 +27,12 @@ struct Types {
 
   // The function that multiprocessing or copyreg has for this very type, or null.
   [[nodiscard]] py::object reducer_of(PyTypeObject* type) const;
-  // Whether pickling an instance runs none of the program's code, apart from what it refers to.
-  bool is_plain(PyTypeObject* type);
   // The plug-in that is registered for this type or a base of it, or null.
   [[nodiscard]] py::object plug_in_of(PyTypeObject* type) const;
 
   py::dict registered, copyreg, plug_ins;  // each maps a type to a function
-  py::tuple tensor_types;                  // those whose instances are plain tensors
-  ClassProperty has_programs_hooks, is_transparent;
-  py::object is_programs_code;
-  py::dict programs_reducers;  // the answers of is_programs_code so far
-  py::object token, same;      // what stands for a view in a pickle, and a function to wrap it in
+  ClassProperty has_programs_hooks;
+  py::object token, same;  // what stands for a view in a pickle, and a function to wrap it in
   py::int_ default_protocol;
 };
 

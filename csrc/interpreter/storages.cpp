@@ -1,6 +1,6 @@
 #include "interpreter/storages.h"
 
-#include <set>
+#include <map>
 #include <unordered_map>
 
 #include "views/copy.h"
@@ -15,7 +15,8 @@ struct Registry {
   std::unordered_map<int64_t, BlockObject*> by_storage;
   std::unordered_map<const std::byte*, BlockObject*> by_address;
   py::handle free_weak_ref;
-  std::set<std::pair<int, int64_t>> moving;  // with the pid, so that a fork leaves none behind
+  // By the pid too, so that a fork leaves none behind.
+  std::map<std::pair<int, int64_t>, std::thread::id> moving;
 };
 
 Registry& registry() {
@@ -29,12 +30,14 @@ BlockObject* look_up(const Map& map, typename Map::key_type key) {
   return found == map.end() ? nullptr : found->second;
 }
 
-// A move lets other threads run, and one of them may want to move the same storage.
+// A move lets other threads run, and one of them may want to move the same storage. So may a
+// finalizer on the moving thread, which must not wait for itself.
 class MoveGuard {
  public:
   explicit MoveGuard(py::handle storage)
       : key_(os::process_id(), as_int(Torch::get().cdata.of(storage))) {
-    while (!registry().moving.insert(key_).second)
+    const auto self = std::this_thread::get_id();
+    while (registry().moving.emplace(key_, self).first->second != self)
       without_gil([] { std::this_thread::sleep_for(std::chrono::milliseconds(1)); });
   }
   MoveGuard(const MoveGuard&) = delete;
@@ -132,6 +135,7 @@ py::object move_into(Pool& pool, py::handle storage) {
   BlockObject& held = *object;
   py::object donor =
       torch.untyped_storage.call(torch.from_buffer(py::cast(std::move(object)), torch.uint8));
+  if (BlockObject::behind(storage) != nullptr) return py::none();  // a finalizer has moved it
   torch.swap_data_ptr.call(storage, donor);
   held.stand_behind(storage);
   return donor;

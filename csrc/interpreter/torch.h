@@ -34,6 +34,7 @@ struct Torch {
   py::object module;
   // From a storage to how torch's own reducer sends it, and to how torch shares it, if it does.
   py::object reduce_as_torch_does, kind_of_sharing;
+  py::object shortage_type;  // what that reducer raises when memory is short
   py::object tensor_type = module.attr("Tensor");
   py::object storage_type = module.attr("UntypedStorage");
   py::object is_shared = module.attr("_C").attr("StorageBase").attr("is_shared");

@@ -71,7 +71,7 @@ class Ledger {
   struct Chunk {
     std::array<Bitmap, kMaxProcesses> held;
     Bitmap claimed;
-    std::array<uint64_t, kChunkWords> allocated;  // derived: held, claimed, or not swept yet
+    std::array<uint64_t, kChunkWords> allocated;  // derived: held, claimed, or not freed yet
     std::array<Record, kChunkBlocks> records;
     std::array<Claim, kChunkBlocks> claims;
   };

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -15,7 +14,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
@@ -52,20 +50,6 @@ flock write_lock_on(uint64_t offset) {
   lock.l_start = static_cast<off_t>(offset);
   lock.l_len = 1;
   return lock;
-}
-
-// Whether `fd` is a pipe that takes `size` bytes without waiting. gVisor counts a pipe's room in
-// bytes, and Linux in pages, so the answer has to hold for both.
-bool pipe_takes(int fd, int64_t size) {
-  const int64_t capacity = fcntl(fd, F_GETPIPE_SZ);
-  int unread = 0;
-  if (capacity < 0 || ioctl(fd, FIONREAD, &unread) != 0 || size > capacity - unread) return false;
-  // The first and last pages may be nearly empty, and any two neighbours between them hold more
-  // than one page's worth.
-  if (unread == 0 || size <= capacity - (2 * (int64_t{unread} + getpagesize()))) return true;
-  // On Linux, POLLOUT promises a free page. Under gVisor it promises only one byte.
-  pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
-  return size <= PIPE_BUF && poll(&request, 1, 0) == 1 && request.revents == POLLOUT;
 }
 
 void unmap(std::span<std::byte> pages) {
@@ -326,18 +310,6 @@ uint64_t random_id() {
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)()) {
   const int error = pthread_atfork(prepare, parent, child);
   if (error != 0) fail_to(error, "register its fork handlers");
-}
-
-bool write_at_once(int fd, std::string_view bytes) {
-  if (!pipe_takes(fd, std::ssize(bytes))) return false;
-  for (size_t done = 0; done < bytes.size();) {  // in one round, unless the kernel lacks memory
-    const auto count =
-        uninterrupted([&] { return write(fd, bytes.data() + done, bytes.size() - done); });
-    if (count < 0 && done == 0) return false;
-    done += std::max<ssize_t>(count, 0);
-    if (count < 0 && errno != ENOMEM) break;  // the reader has gone
-  }
-  return true;
 }
 
 bool has_peer(int fd) {

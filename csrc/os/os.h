@@ -139,9 +139,6 @@ uint64_t address_space_left();
 uint64_t file_size_limit();
 uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
-// Writes the bytes whole to a pipe. Returns false, with nothing written, if that might wait or if
-// it fails. The caller must keep the pipe's other writers out.
-bool write_at_once(int fd, std::string_view bytes);
 // Whether the other end of a pipe or a socket pair is still open in any process.
 bool has_peer(int fd);
 int process_id();

@@ -69,10 +69,15 @@ void Pool::discard_messages(const Owner& owner) {
   ledger_.drop_messages([&](const Owner& other) { return other == owner; });
 }
 
-bool Pool::has_unread_messages() {
+bool Pool::has_unread_messages(std::optional<Owner> owner) {
   reap();
   const LockGuard lock(*this);
-  return header().ledger.live_claims > 0;
+  bool found = false;
+  ledger_.drop_messages([&](const Owner& other) {
+    found |= other == owner.value_or(other);
+    return false;
+  });
+  return found;
 }
 
 // Needs the table lock. An unread message may hold the last end of another channel.

@@ -86,7 +86,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void discard_messages(const Owner& owner);
   // Takes back what dead processes held, and the messages that nobody can read any more.
   void reap();
-  bool has_unread_messages();
+  // Those of `owner`, if it is given.
+  bool has_unread_messages(std::optional<Owner> owner = {});
 
   // Defined in membership.cpp.
   Owner this_process();

@@ -26,7 +26,7 @@ uint64_t held_bytes(const Ledger::Chunk& chunk, Slot slot, std::vector<bool>& se
   return total;
 }
 
-// The ledger's own count includes blocks that were let go of and have not been swept yet.
+// The ledger's own count includes blocks that were let go of and have not been freed yet.
 uint64_t live_bytes(const Ledger::Chunk& chunk, const std::vector<bool>& held) {
   uint64_t total = 0;
   for (BlockId id = 0; id < kChunkBlocks; ++id) {

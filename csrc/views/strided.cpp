@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "views/copy.h"
@@ -35,15 +36,33 @@ uint64_t take_run(Axes& axes, uint64_t item_size) {
 
 // With a size that is known when compiling, memcpy becomes one load and one store.
 template <size_t kRun>
-std::byte* copy_row(const std::byte* from, Strided::Axis row, uint64_t run, std::byte* into) {
-  const uint64_t size = kRun != 0 ? kRun : run;
-  for (int64_t index = 0; index < row.size; ++index, from += row.stride, into += size)
-    std::memcpy(into, from, size);
-  return into;
+void copy_row(const std::byte* from, Strided::Axis row, uint64_t run, std::byte* into,
+              int64_t step) {
+  for (int64_t index = 0; index < row.size; ++index, from += row.stride, into += step)
+    std::memcpy(into, from, kRun != 0 ? kRun : run);
+}
+
+// Copies runs of `run` bytes between two views whose `axes` and `new_axes` have the same sizes.
+void copy_runs(Axes axes, const std::byte* from, uint64_t run, Axes new_axes, std::byte* into) {
+  if (axes.empty()) {
+    copy_bytes(into, from, run);
+  } else if (axes.size() == 1) {
+    auto* copy = copy_row<0>;
+    if (run == 1) copy = copy_row<1>;
+    if (run == 2) copy = copy_row<2>;
+    if (run == 4) copy = copy_row<4>;
+    if (run == 8) copy = copy_row<8>;
+    copy(from, axes[0], run, into, new_axes[0].stride);
+  } else {
+    for (int64_t index = 0; index < axes[0].size; ++index) {
+      copy_runs(axes.subspan(1), from + (index * axes[0].stride), run, new_axes.subspan(1),
+                into + (index * new_axes[0].stride));
+    }
+  }
 }
 
 // True of a view in memory order whose every axis steps over all that the later ones cover.
-bool plainly_apart(const Strided& view) {
+bool is_nested_in_order(const Strided& view) {
   auto covered = static_cast<int64_t>(view.item_size);
   for (auto axis = view.axes.size(); axis-- > 0;) {
     if (view.axes[axis].stride < covered) return false;
@@ -74,37 +93,56 @@ Strided Strided::in_memory_order() const {
   return ordered;
 }
 
-Strided Strided::compacted() const {
-  Strided dense{.offset = 0, .item_size = item_size, .axes = axes};
-  for (Axis& axis : dense.axes) {
+// What those operations do depends on the order of the strides, and on which axes follow each other
+// with no gap. A view as a wider dtype also needs the strides and the offset to be its multiples.
+Strided Strided::with_shortest_gaps() const {
+  constexpr int64_t kWidestItem = 16;
+  const std::vector<Axis> ordered = in_memory_order().axes;
+  const auto item = static_cast<int64_t>(item_size);
+  const bool has_rows = !ordered.empty() && ordered.back().stride == item;
+  const int64_t unit =
+      item *
+      (has_rows ? std::gcd(ordered.back().size, std::max<int64_t>(1, kWidestItem / item)) : 1);
+  // The new stride for an axis that lies just outside others, which reach so far before and after.
+  const auto outside = [&](int64_t stride, int64_t before, int64_t after) {
+    if (stride == before) return after;
+    return after + unit - ((((after - stride) % unit) + unit) % unit);
+  };
+  Strided shrunk{.offset = offset % unit, .item_size = item_size, .axes = axes};
+  for (Axis& axis : shrunk.axes) {
     if (axis.stride == 0) continue;
-    const int64_t before = std::exchange(axis.stride, static_cast<int64_t>(item_size));
-    for (const Axis& other : axes) {
-      if (other.stride != 0 && other.stride < before) axis.stride *= other.size;
+    int64_t before = item;
+    int64_t after = item;
+    for (auto inner = ordered.rbegin(); inner != ordered.rend() && inner->stride < axis.stride;
+         ++inner) {
+      after = outside(inner->stride, before, after) * inner->size;
+      before = inner->stride * inner->size;
     }
+    axis.stride = outside(axis.stride, before, after);
   }
-  return dense;
+  return shrunk;
 }
 
 void Strided::gather(const std::byte* base, std::byte* into) const {
   if (nbytes() == 0) return;
   Axes outer = axes;
   const uint64_t run = take_run(outer, item_size);
-  if (outer.empty()) {
-    copy_bytes(into, base + offset, run);
-    return;
-  }
-  auto* copy = copy_row<0>;
-  if (run == 1) copy = copy_row<1>;
-  if (run == 2) copy = copy_row<2>;
-  if (run == 4) copy = copy_row<4>;
-  if (run == 8) copy = copy_row<8>;
-  auto visit = [&](int64_t at, Axis row) { into = copy(base + at, row, run, into); };
-  for_each_row(outer, static_cast<int64_t>(offset), visit);
+  std::vector<Axis> dense(outer.begin(), outer.end());
+  for (auto step = static_cast<int64_t>(run); Axis& axis : dense | std::views::reverse)
+    axis.stride = std::exchange(step, step * axis.size);
+  copy_runs(outer, base + offset, run, dense, into);
+}
+
+void Strided::copy_to(const Strided& placed, const std::byte* base, std::byte* into) const {
+  if (nbytes() == 0) return;
+  std::memset(into, 0, placed.span().end());
+  Axes outer = axes;
+  const uint64_t run = take_run(outer, item_size);
+  copy_runs(outer, base + offset, run, Axes(placed.axes).first(outer.size()), into + placed.offset);
 }
 
 bool overlap(std::span<const Strided> views, Range span) {
-  if (!std::ranges::all_of(views, plainly_apart)) return true;
+  if (!std::ranges::all_of(views, is_nested_in_order)) return true;
   if (views.size() <= 1) return false;
   // The offset and the strides of a numpy array need not be multiples of its item size.
   uint64_t unit = 0;

@@ -26,11 +26,14 @@ struct Strided {
   [[nodiscard]] Range span() const;
   // The same bytes in the order of their addresses, without the axes that only repeat them.
   [[nodiscard]] Strided in_memory_order() const;
-  // The view that this one becomes when in_memory_order() is gathered.
-  [[nodiscard]] Strided compacted() const;
+  // A view of the same shape whose gaps are as short as they can be, while contiguous(), reshape()
+  // and view() still copy, alias or fail as they do for this one. The axes must not interleave.
+  [[nodiscard]] Strided with_shortest_gaps() const;
 
   // Copies the elements, last axis fastest, from the storage at `base`.
   void gather(const std::byte* base, std::byte* into) const;
+  // Copies them to the elements of `placed`, which has the same shape, and zeroes its gaps.
+  void copy_to(const Strided& placed, const std::byte* base, std::byte* into) const;
 };
 
 // Whether some byte of `span` is seen twice, or the axes of one view interleave, so that it might

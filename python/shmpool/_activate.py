@@ -36,7 +36,7 @@ GROUPS = {
     ),
     "launch": Group("_startup.fork_server", "workers start as on stock", ("loader",)),
     "queues": Group(
-        "_multiprocessing.queues _multiprocessing.task_pools",
+        "_multiprocessing.feeder _multiprocessing.queues _multiprocessing.task_pools",
         "pipes and queues are as on stock",
         _QUEUES,
     ),
@@ -52,6 +52,7 @@ GROUPS = {
         "_multiprocessing.pool_threads", "a Pool uses more CPU, and its end can hang", _QUEUES
     ),
     "dead child": Group("_multiprocessing.processes", "a failed start can hang, as on stock"),
+    "reducer": Group("_multiprocessing.reducer", "set context.reducer before importing torch"),
     "long address": Group("_multiprocessing.processes", "TMPDIR must be short, as on stock"),
 }
 

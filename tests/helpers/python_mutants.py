@@ -53,41 +53,42 @@ MUTANTS = {
         SETTLING + "reducers_iterator_that_fills_a_scratch_array_gives_what_pickle_gives"
         "[from_the_dataset]",
     ),
-    "put pickles an item that is not plain": Mutant(
+    "a finalizer's put waits for its own thread": Mutant(
         "_multiprocessing/queues.py",
-        "tensors = plain.tensors_if_plain(obj)",
-        "tensors = []",
-        PROGRAMS_CODE + "hook_runs_on_the_feeder_wherever_it_is_in_the_item[slot]",
+        "if self._wlock._semlock._is_mine():",
+        "if False:",
+        PROGRAMS_CODE + "signal_handler_may_put_at_any_call_of_a_simple_queues_put",
     ),
-    "a class with a hook of the program's counts as plain": Mutant(
-        "_codec/plain.py",
-        "return any(map(is_programs_code, hooks))",
-        "return False",
-        PROGRAMS_CODE + "hook_that_a_class_gets_later_runs_on_the_feeder[method]",
+    "a feeder gives up while unread items hold memory": Mutant(
+        "_multiprocessing/feeder.py",
+        "if self._has_memory_in_the_pipe():",
+        "if False:",
+        PROGRAMS_CODE + "feeder_waits_for_the_room_that_unread_items_hold_and_pickles_each_once",
     ),
-    "put leaves a plain item's tensors to a busy feeder": Mutant(
-        "_multiprocessing/queues.py",
-        "tensor.untyped_storage().share_memory_()",
+    "a feeder runs on while the interpreter ends": Mutant(
+        "_multiprocessing/feeder.py",
+        "log.at_exit(_halt_feeders, _AFTER_THE_JOINS)",
         "pass",
-        PROGRAMS_CODE + "put_of_a_plain_item_raises_a_shortage_to_its_caller[True-cycle]",
+        "queues/test_queues.py::test_"
+        "interpreter_exits_cleanly_while_its_feeder_has_a_backlog_of_tensors",
+    ),
+    "a new shared storage keeps old bytes": Mutant(
+        "_tensors/storages.py",
+        "ctypes.memset(storage.data_ptr(), 0, storage.nbytes())",
+        "pass",
+        COLLATES + "new_shared_storage_is_zero_as_on_stock[worker]",
     ),
     "a shortage on the feeder loses the item silently": Mutant(
         "_multiprocessing/feeder.py",
-        "if self._has_own_hook:",
-        "if True:",
+        "if self._has_own_hook or not",
+        "if True or not",
         PROGRAMS_CODE + "shortage_on_the_feeder_is_raised_by_get_in_the_items_place",
     ),
     "the feeder runs ahead of its reader without limit": Mutant(
         "_multiprocessing/feeder.py",
-        "return is_far_ahead and _core.has_peer(fd)",
+        "return self._bytes_ahead >= _MOST_AHEAD and _core.has_peer(fd)",
         "return False",
         "queues/test_backlogs.py::test_backlog_waits_by_reference[large windows]",
-    ),
-    "put swallows an interrupt": Mutant(
-        "_multiprocessing/queues.py",
-        "if is_interrupt(error):",
-        "if False:",
-        PROGRAMS_CODE + "handlers_exception_during_a_put_reaches_the_caller[TypeError]",
     ),
     "a closed end's messages are freed while a duplicate is open": Mutant(
         "_multiprocessing/duplicates.py",

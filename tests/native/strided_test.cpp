@@ -80,7 +80,7 @@ TEST(gather_copies_the_elements_in_order_from_within_the_span) {
   }
 }
 
-TEST(compacted_view_sees_the_same_elements_in_a_copy_with_no_gaps) {
+TEST(view_with_the_shortest_gaps_sees_the_same_elements_in_its_copy) {
   std::mt19937_64 random(2);
   int compared = 0;
   for (int round = 0; round < 2000; ++round) {
@@ -89,9 +89,11 @@ TEST(compacted_view_sees_the_same_elements_in_a_copy_with_no_gaps) {
     CHECK((ordered.nbytes() == 0) == (view.nbytes() == 0));
     if (overlap({&ordered, 1}, view.span())) continue;
     const auto storage = storage_for(view, random);
-    const auto dense = gathered(ordered, storage);
-    CHECK(view.compacted().span().end() == dense.size());
-    CHECK(picked(view.compacted(), dense) == picked(view, storage));
+    const Strided shrunk = view.with_shortest_gaps();
+    std::vector<std::byte> copy(shrunk.span().end());
+    ordered.copy_to(shrunk.in_memory_order(), storage.data(), copy.data());
+    CHECK(copy.size() <= 4 * ordered.nbytes() + 16);
+    CHECK(picked(shrunk, copy) == picked(view, storage));
     ++compared;
   }
   CHECK(compared > 1000);

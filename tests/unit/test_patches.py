@@ -63,7 +63,7 @@ BREAKAGES = {
     " lambda self: self._data_queue._is_new": {"loader", "launch"},
     "del torch.multiprocessing.pool.clean_worker": {"torch's Pool"},
     "del multiprocessing.pool.Pool._get_sentinels": {"pool thread"},
-    "multiprocessing.queues.JoinableQueue.put = lambda self: self._is_new": {
+    "multiprocessing.queues.SimpleQueue.put = lambda self: self._is_new": {
         "queues",
         "torch's Pool",
     },

@@ -102,6 +102,9 @@ def apply_to_class(kind: type, group: str, makers: Iterable[Callable[[Any], Func
 def _replace(owner: object, patch: Patch) -> Function:
     attribute = _split(patch.name)[1]
     found = inspect.getattr_static(owner, attribute)
+    if isinstance(found, property) and found.fset is not None:  # its setter is replaced
+        setattr(owner, attribute, found.setter(patch.make(found.fset)))
+        return found.fset
     is_wrapped = isinstance(found, classmethod | staticmethod)
     original: Function = found.__func__ if is_wrapped else found
     replacement = functools.wraps(original)(patch.make(original))

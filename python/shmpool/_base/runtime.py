@@ -55,6 +55,7 @@ class Runtime:
         self.batch_directory: str | None = None
         self.sharing_pool: _core.Pool | None = None
         self.in_worker = False  # or in a process forked from one
+        self.modules_before = frozenset(sys.modules)  # those that were not imported for shmpool
         self.torch_fits: bool | None = None  # None until torch is imported
         self.inherited_slots: list[object] = []
         # Set by the top layer, and called when the choice has changed or a pool has been attached.

@@ -13,8 +13,6 @@ from .plain import is_programs_code
 
 
 class BatchDestination(Destination):
-    rules = _core.Rules(least_value=16 << 10, for_batch=True)
-
     def __init__(self, owner: bytes, role: WorkerRole, longest_pickle: int) -> None:
         self.longest_pickle = longest_pickle
         self._pool, self._owner, self._role = role.pool, owner, role
@@ -41,6 +39,10 @@ class BatchDestination(Destination):
             for each in reduced[3:5]
         ]
         return *reduced[:3], *iterators, *reduced[5:]
+
+    rules = _core.Rules(
+        16 << 10, Destination.pool_for_moves, settle=settle, reduce_by_program=reduce_by_program
+    )
 
     def _settling(self, packer: _core.Packer, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:

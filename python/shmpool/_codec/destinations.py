@@ -1,6 +1,7 @@
 """Where a message is going, which decides what may go into a pool and who owns it on the way."""
 
 import dataclasses
+import operator
 from multiprocessing import resource_sharer
 from typing import Any, NamedTuple
 
@@ -23,12 +24,12 @@ class Destination:
     since that may reach another machine or be loaded twice.
     """
 
-    rules = _core.Rules(least_value=ANY_LENGTH)
-    longest_pickle = ANY_LENGTH  # a longer one is worth a block
-
     def pool_for_moves(self) -> _core.Pool | None:
         """None leaves private storages to torch's own way."""
         return pools.open_sharing_pool() if runtime.moves_storages() else None
+
+    rules = _core.Rules(ANY_LENGTH, pool_for_moves)
+    longest_pickle = ANY_LENGTH  # a longer one is worth a block
 
     def owner_in(self, pool: _core.Pool) -> bytes | None:
         return None
@@ -48,9 +49,6 @@ class Destination:
 class Channel(Destination):
     """A pipe, as its writers know it. It owns the messages that they write."""
 
-    rules = _core.Rules(least_value=_WORTH_A_BLOCK)
-    longest_pickle = _WORTH_A_BLOCK
-
     pool: _core.Pool
     owner: bytes
     is_socket: bool
@@ -63,6 +61,9 @@ class Channel(Destination):
 
     def pool_for_moves(self) -> _core.Pool | None:
         return self.pool if runtime.moves_storages() else None
+
+    rules = _core.Rules(_WORTH_A_BLOCK, pool_for_moves, operator.attrgetter("pool", "owner"))
+    longest_pickle = _WORTH_A_BLOCK
 
     def owner_in(self, pool: _core.Pool) -> bytes | None:
         return self.owner if self.has_reader() else None

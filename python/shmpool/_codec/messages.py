@@ -39,15 +39,15 @@ def register(base: type, plug_in: Callable[[_core.Packer, Any], Any]) -> None:
 
 
 def encode(
-    item: object, destination: Destination, only_if_plain: bool = False
+    item: object, destination: Destination, wait_for_room: Callable[[], bool] | None = None
 ) -> bytes | _core.Packer:
     """Returns an ordinary pickle if that is short and names no view.
 
     A packer holds its blocks until it is committed. A batch's must be filled before that.
-    With `only_if_plain` it raises before it would run any of the program's code.
+    A tensor that does not fit is tried again for as long as `wait_for_room` returns true.
     """
     return _core.encode(
-        item, destination, destination.rules, destination.longest_pickle, only_if_plain
+        item, destination, destination.rules, destination.longest_pickle, wait_for_room
     )
 
 
@@ -181,8 +181,6 @@ _core.describe_types(
     REGISTERED,
     copyreg.dispatch_table,
     plain.has_programs_hooks,
-    plain.is_transparent,
-    plain.is_programs_code,
     TOKEN,
     same,
     pickle.DEFAULT_PROTOCOL,

@@ -1,14 +1,12 @@
 """Which objects are plain, which means that pickling them runs none of the program's code.
 
-Only a plain object may be pickled on another thread, at another time or another number of times
-than on stock, since nothing can tell.
+Only a plain object may be pickled at another time or another number of times than on stock,
+since nothing can tell.
 """
 
 import copyreg
 import types
-from typing import Any
 
-from .._base import _core
 from .buffers import REGISTERED
 
 # What pickling an object, or dropping it, may call.
@@ -25,25 +23,6 @@ _LIBRARIES = {
 }
 # Their own classes are plain. A subclass is not, since their hooks may call its methods.
 _TABLE_LIBRARIES = {"pandas", "pyarrow"}
-# The classes written in C whose pickle has just what the garbage collector sees in them.
-_SIMPLE = {
-    *("object", "list", "tuple", "dict", "set", "frozenset", "range", "slice", "ellipsis"),
-    *("int", "float", "str", "bytes", "bytearray", "collections.OrderedDict", "collections.deque"),
-    *("collections.defaultdict", "types.SimpleNamespace", "typing.Generic"),
-    *("torch.Size", "torch.dtype", "torch.device"),
-}
-_IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
-
-
-def are_plain_tensors(tensors: list[Any]) -> bool:
-    """The plug-in for tensors replaces this function."""
-    return False
-
-
-def tensors_if_plain(item: object) -> list[Any] | None:
-    """The tensors in an item, or None if a quick look finds something in it that is not plain."""
-    tensors = _core.tensors_if_plain(item)
-    return None if tensors and not are_plain_tensors(tensors) else tensors
 
 
 def is_plain_class(kind: type) -> bool:
@@ -62,12 +41,6 @@ def has_programs_hooks(kind: type) -> bool:
     return any(map(is_programs_code, hooks))
 
 
-def is_transparent(kind: type) -> bool:
-    """Whether the garbage collector sees in an instance just what its pickle holds."""
-    native = {_name_of(base) for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE}
-    return native <= _SIMPLE and _package_of(kind) not in _TABLE_LIBRARIES
-
-
 def is_programs_code(function: object) -> bool:
     if isinstance(function, types.GetSetDescriptorType):  # the usual __dict__ or __class__
         return False
@@ -82,7 +55,3 @@ def _hooks_of(kind: type, names: tuple[str, ...]) -> list[object]:
 
 def _package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")

@@ -25,20 +25,22 @@ patching.relies_on("loader", *within("torch.utils.data._utils.worker:_worker_loo
 
 
 @contextlib.contextmanager
-def _around_start(process: Any) -> Iterator[None]:
-    process._config.pop("shmpool_worker", None)  # inherited, if this process is a worker
-    loop = getattr(process, "_target", None)
-    arguments = _arguments_of(loop, process) if patching.applied.get("loader") else None
-    if arguments is None or (session := _session_for(arguments)) is None:
+def _around_start(process: Any, early: list[object]) -> Iterator[None]:
+    is_worker = processes.target_of(process).endswith(":_worker_loop")
+    with runtime.lock:  # a loader may start its workers on several threads
+        arguments = _arguments_of(process) if is_worker and registry.iterators() else None
+        session = _session_for(arguments) if arguments else None
+        if arguments and session:
+            session.group.add(arguments["worker_id"], process)
+    if arguments is None or session is None:
         yield
         return
-    worker_id = arguments["worker_id"]
-    session.group.add(worker_id, process)
+    loop, worker_id = process._target, arguments["worker_id"]
     shutdown.end_at_exit(process)
     descriptors.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     arguments.update(data_queue=None, done_event=None)
     method = process._start_method or multiprocessing.get_start_method()
-    process._config["shmpool_worker"] = worker.EarlyStart(session.config, worker_id)
+    early.append(worker.EarlyStart(session.config, worker_id))
     try:
         with contextlib.ExitStack() as stack:
             if method == "fork":
@@ -47,7 +49,7 @@ def _around_start(process: Any) -> Iterator[None]:
             elif patching.applied.get("launch"):
                 if method == "forkserver":
                     stack.enter_context(fork_server.starting_a_worker())
-                arguments = Arguments(arguments, _snapshots(session, arguments), session.readers)
+                arguments = Arguments(arguments, _snapshots(session), session.readers)
             process._target, process._kwargs = worker.run, {}
             process._args = session.config, loop, arguments
             yield
@@ -55,15 +57,13 @@ def _around_start(process: Any) -> Iterator[None]:
         session.snapshots = None
         process._args, arguments = (), {}
         raise
-    finally:
-        del process._config["shmpool_worker"]
 
 
-def _arguments_of(loop: Any, process: Any) -> dict[str, Any] | None:
-    """By name, if the process is to run a worker's loop."""
-    if getattr(loop, "__name__", None) != "_worker_loop":
+def _arguments_of(process: Any) -> dict[str, Any] | None:
+    """By name, if they are those of a worker's loop."""
+    if type(process._args) is not tuple or type(process._kwargs) is not dict:
         return None
-    arguments = dict(zip(_parameters_of(loop), process._args, strict=False))
+    arguments = dict(zip(_parameters_of(process._target), process._args, strict=False))
     is_all_named = len(arguments) == len(process._args)
     arguments.update(process._kwargs)
     return arguments if is_all_named and arguments.keys() >= {*_ARGUMENTS.split()} else None
@@ -78,8 +78,12 @@ def _parameters_of(loop: Function) -> list[str]:
 
 def _session_for(arguments: dict[str, Any]) -> LoaderSession | None:
     for iterator in registry.iterators():
-        if getattr(iterator, "_worker_result_queue", None) is arguments["data_queue"]:
-            return LoaderSession.of(iterator) or _open_session(iterator, arguments)
+        session, results = LoaderSession.of(iterator), arguments["data_queue"]
+        if getattr(iterator, "_worker_result_queue", None) is results:
+            return session or _open_session(iterator, arguments)
+        # The loader has made this process before the start of its first one replaced the queue.
+        if session is not None and getattr(results, "_sem", None) is session.config.unread:
+            return session
     return None
 
 
@@ -103,12 +107,13 @@ def _open_session(iterator: Any, arguments: dict[str, Any]) -> LoaderSession | N
     return LoaderSession(iterator, pool, settings, with_state="worker_state" in arguments)
 
 
-def _snapshots(session: LoaderSession, arguments: dict[str, Any]) -> snapshot.Series:
-    """The session keeps them only until its last worker has started."""
-    workers = arguments.get("num_workers", 0)
-    series = session.snapshots or snapshot.Series(workers)
-    session.snapshots = series if arguments["worker_id"] + 1 < workers else None
-    return series
+def _snapshots(session: LoaderSession) -> snapshot.Series:
+    """The session keeps them only until it has given them to every worker, in whatever order."""
+    with runtime.lock:
+        series = session.snapshots or snapshot.Series(session.config.workers)
+        series.takers += 1
+        session.snapshots = series if series.takers < session.config.workers else None
+        return series
 
 
 processes.around_start.append(_around_start)

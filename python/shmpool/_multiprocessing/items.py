@@ -1,6 +1,7 @@
 """From an item to the bytes that are written to a pipe."""
 
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,19 +15,6 @@ _STOCK_DUMPS = ForkingPickler.dumps
 _IS_STOCK = _STOCK_DUMPS.__module__ == ForkingPickler.__module__
 
 
-class Pickled:
-    """An item that is an ordinary pickle already."""
-
-    __slots__ = ("data",)
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For a queue's feeder thread that has been running since before the pool was on."""
-        return pickle.loads, (self.data,)
-
-
 class EncodedItem:
     """An item whose message has blocks. They are its sender's until `commit`."""
 
@@ -34,9 +22,7 @@ class EncodedItem:
         self._packer, self._item = packer, item
         self._message: messages.Message | None = None
         self.value_bytes = value_bytes  # what stock would have written to the pipe
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pickled(self.commit()).__reduce__()
+        self.shares = packer.shared_bytes > 0
 
     def commit(self, padding: int = 0) -> bytes:
         """Give the blocks to the channel, and return what must now be written to its pipe."""
@@ -61,9 +47,9 @@ class EncodedItem:
 
 
 def encode(
-    item: object, channel: Channel | None, only_if_plain: bool = False
+    item: object, channel: Channel | None, wait_for_room: Callable[[], bool] | None = None
 ) -> bytes | EncodedItem:
-    encoded = messages.encode(item, channel or _NOBODY, only_if_plain)
+    encoded = messages.encode(item, channel or _NOBODY, wait_for_room)
     if channel is None:
         return encoded if isinstance(encoded, bytes) else _without_channel(encoded)
     if not isinstance(encoded, bytes):

@@ -102,12 +102,15 @@ def patch_send(original: Function) -> Function:
     return send
 
 
-def write(end: Any, encoded: EncodedItem, channel: Channel) -> None:
+def write(end: Any, encoded: bytes | EncodedItem, channel: Channel) -> None:
     """On stock, values fill the pipe and so hold their sender back. Here padding does that.
 
     A message is padded only if the one before is unread, and so much that one such fits. That is
     always far less than stock would have written, so a sender waits only where it does on stock.
     """
+    if isinstance(encoded, bytes):
+        end.send_bytes(encoded)
+        return
     padding = 0
     request = termios.TIOCOUTQ if channel.is_socket else termios.FIONREAD
     if encoded.value_bytes and unread_bytes(end.fileno(), request):

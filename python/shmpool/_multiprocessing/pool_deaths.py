@@ -19,6 +19,7 @@ from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._diagnostics.failures import deaths
 from .._diagnostics.failures.workers import oom_kills
+from . import task_pools
 
 _MANAGER = "concurrent.futures.process:_ExecutorManagerThread"
 # A Pool whose processes die as they start replaces them for ever.
@@ -49,11 +50,11 @@ _watched = _Watched()
 os.register_at_fork(after_in_child=_watched.reset)
 
 
-def note_start(process: Any) -> None:
-    is_executors = getattr(getattr(process, "_target", None), "__name__", "") == "_process_worker"
-    if is_executors or ("PoolWorker" in process.name and _is_on()):
+def note_start(process: Any, target: str) -> None:
+    is_executors = target.endswith(":_process_worker")
+    if target in task_pools.GUARDS and (is_executors or _is_on()):
         _watched[process] = oom_kills()
-        if not is_executors and any(getattr(process, "_args", ())[4:5]):  # maxtasksperchild
+        if not is_executors and any(process._args[4:5]):  # maxtasksperchild
             _watched.retiring.add(process)
 
 

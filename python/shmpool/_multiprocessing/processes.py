@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import types
 from collections.abc import Callable
 from multiprocessing import context, forkserver
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from .._base import _core, pools
 from .._base.descriptors import Descriptor
 from .._base.errors import OutOfSharedMemoryError
-from .._base.interrupts import ignoring
+from .._base.interrupts import ignoring, is_interrupt
 from .._base.patching import Function, patch, within
 from .._base.runtime import Choice, runtime
 from .._codec.attachments import ChildStart
@@ -19,10 +20,11 @@ from .._codec.destinations import Ticket
 from . import pool_deaths, task_pools
 
 _LONGEST_SOCKET_PATH = 107
+_EARLY = "_shmpool_early"  # the attribute with what a child is to load first
 
-
-# The layers above add to this what is to be done around the start of any process.
-around_start: list[Callable[[Any], contextlib.AbstractContextManager[None]]] = []
+# The layers above add to this what is to be done around the start of any process. Each is given
+# the process, and the list of what it loads first.
+around_start: list[Callable[[Any, list[object]], contextlib.AbstractContextManager[None]]] = []
 
 
 class _Inheritance:
@@ -45,6 +47,12 @@ class _Inheritance:
         return _inherit, (vars(choice) | {"settings": settings}, child_start.tickets([]), address)
 
 
+def target_of(process: Any) -> str:
+    """As ``module:name``, if it is a function. A subclass may have a `_target` of any kind."""
+    target = vars(process).get("_target")
+    return f"{target.__module__}:{target.__name__}" if type(target) is types.FunctionType else ""
+
+
 def _inherit(choice: dict[str, Any], tickets: list[Ticket], address: bytes | None) -> None:
     runtime.choice = Choice(**choice)
     runtime.on_change()
@@ -61,7 +69,7 @@ def _inherit(choice: dict[str, Any], tickets: list[Ticket], address: bytes | Non
 @patch(
     "start",
     "multiprocessing.process:BaseProcess.start",
-    *within("multiprocessing.process:BaseProcess#", "_config _target _args _kwargs _popen"),
+    *within("multiprocessing.process:BaseProcess#", "_target _args _kwargs _popen"),
 )
 def patch_start(original: Function) -> Function:
     """Passes on the choice and the pools, and takes over a loader's worker."""
@@ -71,19 +79,25 @@ def patch_start(original: Function) -> Function:
             original(process)
             return
         if runtime.choice.on:
-            task_pools.mark_channels(process)
-            pool_deaths.note_start(process)
+            target = target_of(process)
+            task_pools.mark_channels(process, target)
+            pool_deaths.note_start(process, target)
             pools.open_sharing_pool()  # before the child exists, so that they have the same one
         with ChildStart() as child_start:
-            # With the process, because a forkserver misses later changes to the environment.
-            process._config["shmpool"] = _Inheritance(child_start)
+            # With the process, because a forkserver misses later changes to the environment. It
+            # stands first, since the child must load it before the process's own attributes.
+            early: list[object] = [_Inheritance(child_start)]
+            object.__setattr__(
+                process, "__dict__", {_EARLY: None} | vars(process) | {_EARLY: early}
+            )
             try:
                 with contextlib.ExitStack() as stack:
                     for around in around_start:
-                        stack.enter_context(around(process))
+                        stack.enter_context(around(process, early))
                     original(process)
-            except BrokenPipeError:
-                if not hasattr(child_start.popen, "sentinel"):  # there is no child yet
+            except BrokenPipeError as error:
+                # Without a sentinel there is no child yet.
+                if is_interrupt(error) or not hasattr(child_start.popen, "sentinel"):
                     raise
                 pid, code = _wait_for_failed_start(child_start.popen)
                 raise RuntimeError(
@@ -91,7 +105,7 @@ def patch_start(original: Function) -> Function:
                     " arguments. It may have said why on stderr, above."
                 ) from None
             finally:
-                del process._config["shmpool"]
+                del vars(process)[_EARLY]
         if runtime.choice.on:
             _core.start_housekeeping()  # what the child reserves may outlast it
 

@@ -47,11 +47,11 @@ class Guard(NamedTuple):
         return self.fail(error, *self.identify(item)[0])
 
 
-def mark_channels(process: Any) -> None:
+def mark_channels(process: Any, target: str) -> None:
     """If the process is a Pool's or an executor's, tell its two queues what they carry."""
-    target = getattr(process, "_target", None)
-    name = f"{getattr(target, '__module__', '')}:{getattr(target, '__name__', '')}"
-    for queue, guard in zip(getattr(process, "_args", ()), _GUARDS.get(name, ()), strict=False):
+    if target not in GUARDS:
+        return
+    for queue, guard in zip(process._args, GUARDS[target], strict=False):
         if channel := pipes.channel_of(getattr(queue, "_writer", None)):
             channel.guard = guard
 
@@ -113,7 +113,7 @@ _OF_A_POOL = (
     Guard(_identify_result, _failed_result, covers_all=True),
 )
 # By the function that the process runs, whose first arguments are its tasks and its results.
-_GUARDS = {
+GUARDS = {
     "multiprocessing.pool:worker": _OF_A_POOL,
     "torch.multiprocessing.pool:clean_worker": _OF_A_POOL,
     "concurrent.futures.process:_process_worker": (

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._base import _core, sealed_files
 from .._base.descriptors import Descriptor, ReadableFile
+from .._base.runtime import runtime
 from . import collector, snapshot
 
 # They are pickled together, since the functions may refer to the dataset.
@@ -31,9 +32,10 @@ class Readers:
         self._expected: list[int] = []
 
     def expect(self, worker_id: int) -> Descriptor:
-        self._file = self._file or Descriptor(_core.sealable_memfd("shmpool-readers"))
-        self._expected.append(worker_id)
-        return self._file
+        with runtime.lock:
+            self._file = self._file or Descriptor(_core.sealable_memfd("shmpool-readers"))
+            self._expected.append(worker_id)
+            return self._file
 
     def unfinished(self) -> list[int]:
         if (file := self._file) is None:

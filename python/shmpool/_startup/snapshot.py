@@ -10,6 +10,7 @@ import pickle
 import re
 import resource
 import sys
+import threading
 import types
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -22,6 +23,7 @@ from torch.multiprocessing import reductions
 from .._base import sealed_files, shortages
 from .._base.descriptors import Descriptor, ReadableFile
 from .._base.errors import OutOfSharedMemoryError
+from .._base.interrupts import is_interrupt
 from .._base.runtime import runtime
 from .._codec.plain import is_plain_class
 from . import arrays, unpicklable
@@ -51,15 +53,18 @@ class Series:
     def __init__(self, workers: int) -> None:
         # On stock, each worker has a copy of the dataset, and the trainer has its pickle.
         self._most_for_stock = runtime.headroom().tightest().available // (workers + 1)
+        self.takers = 0  # the workers that it has been given to
         self._values: list[Any] = []
         self._last: Snapshot | None = None
+        self._lock = threading.Lock()  # a loader may start its workers on several threads
 
     def next(self, values: dict[str, Any]) -> Snapshot | None:
         """Call this while the worker is being started. None leaves the pickling to stock."""
-        is_same = list(map(id, self._values)) == list(map(id, values.values()))
-        if not (is_same and self._last and self._last.is_plain):
-            self._last, self._values = self._take(values), list(values.values())
-        return self._last
+        with self._lock:
+            is_same = list(map(id, self._values)) == list(map(id, values.values()))
+            if not (is_same and self._last and self._last.is_plain):
+                self._last, self._values = self._take(values), list(values.values())
+            return self._last
 
     def _take(self, values: dict[str, Any]) -> Snapshot | None:
         output = Output(self._last.parts.values() if self._last else ())
@@ -77,6 +82,8 @@ class Series:
                 return None
             raise _no_room(shortage, values["dataset"], output.size) from None
         except _PICKLING_ERRORS as error:
+            if is_interrupt(error):
+                raise
             # Stock's pickler is in C, so it uses less stack and lets no other thread run.
             is_too_deep = type(error) is RecursionError and pickler.is_plain
             if is_too_deep or (type(error) is RuntimeError and _RESIZED.fullmatch(str(error))):

@@ -12,10 +12,10 @@ import torch.utils.hooks
 from torch.multiprocessing import reductions
 
 from .._base import _core
+from .._base.errors import OutOfSharedMemoryError
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._codec import attachments, messages
-from .._codec import plain as plain_objects
 from .._codec.buffers import REGISTERED, TOKEN, same
 from . import MOVES_IN_PLACE, storages
 
@@ -49,7 +49,7 @@ def patch_reduce_storage(_original: Function) -> Function:
     "tensors",
     _REDUCTIONS + "reduce_tensor",
     "multiprocessing.reduction:ForkingPickler._extra_reducers",
-    *within("torch:", "_neg_view _C._len_torch_dispatch_stack _tensor._rebuild_from_type_v2"),
+    *within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
     *within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
 )
 def patch_reduce_tensor(original: Function) -> Function:
@@ -81,12 +81,6 @@ def _reduce_tensor(packer: _core.Packer, tensor: torch.Tensor) -> Any:
     if type(tensor) is torch.Tensor and packer.add_tensor(tensor):
         return same, (TOKEN,)
     return _reduce_to_plain(tensor, may_copy=is_batch)
-
-
-def _are_plain(tensors: list[torch.Tensor]) -> bool:
-    """A mode is the program's code, and like a CUDA stream it belongs to one thread."""
-    has_mode = torch.overrides.has_torch_function(tensors) or torch._C._len_torch_dispatch_stack()
-    return not has_mode and _has_torchs_reducers() and all(each.is_cpu for each in tensors)
 
 
 def _has_torchs_reducers() -> bool:
@@ -149,5 +143,6 @@ def _reduce_subclass(tensor: torch.Tensor) -> Any:
 
 messages.register(torch.Tensor, _reduce_tensor)
 messages.register(torch.UntypedStorage, _reduce_storage)
-plain_objects.are_plain_tensors = _are_plain
-_core.describe_torch(torch, storages.reduce_as_torch_does, storages.torchs_kind)
+_core.describe_torch(
+    torch, storages.reduce_as_torch_does, storages.torchs_kind, OutOfSharedMemoryError
+)

@@ -3,6 +3,7 @@
 A storage that no pool can take falls back to torch's own way, with a file for each storage.
 """
 
+import ctypes
 import shutil
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -71,8 +72,8 @@ def patch_collate_tensor_fn(original: Function) -> Function:
     def collate_tensor_fn(batch: Any, *, collate_fn_map: Any = None) -> Any:
         """Stock's way to its output tensor takes longer than stacking a small batch does."""
         first = batch[0]
-        is_plain = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
-        if runtime.worker is None or not is_plain or first.is_nested or first.is_quantized:
+        is_ordinary = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+        if runtime.worker is None or not is_ordinary or first.is_nested or first.is_quantized:
             return original(batch, collate_fn_map=collate_fn_map)
         out = for_a_batch(len(batch) * first.nbytes, first.dtype)
         return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))
@@ -106,17 +107,17 @@ def reduce_as_torch_does(storage: Storage) -> Any:
     *within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
 )
 def patch_new_shared(original: Function) -> Function:
-    """Makes a new shared storage in a pool."""
+    """Makes a new shared storage in a pool, with zeros in it as a new file has."""
 
     def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
         if size and torch.device(device).type == "cpu":
             if runtime.worker is not None:
-                return for_a_batch(size).untyped_storage()
+                return _zeroed(for_a_batch(size).untyped_storage())
             if runtime.choice.moves_tensors:
                 pool = pools.open_sharing_pool()
                 storage = pool and _core.new_storage(pool, size)
                 if storage is not None:
-                    return storage
+                    return _zeroed(storage)
                 _require_room_for_a_file(size, _LIFT_LIMITS)
         return original(cls, size, device=device)
 
@@ -174,6 +175,12 @@ def _with_room_checked(original: Function, kind: str, way_out: str) -> Function:
         return original(self, *args, **kwargs)
 
     return share
+
+
+def _zeroed(storage: Storage) -> Storage:
+    """Not with ``fill_``, whose OpenMP threads hang in a forked child."""
+    ctypes.memset(storage.data_ptr(), 0, storage.nbytes())
+    return storage
 
 
 def _is_mapped(storage: Storage) -> bool:

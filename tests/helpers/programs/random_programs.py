@@ -3,7 +3,8 @@
 usage: random_programs.py FIRST_SEED LAST_SEED [KIND_OF_PART ...]
 
 The program's own hooks also write down each call, with its thread, and the receiver prints those.
-The sender makes a message only once the receiver has the one before, since stock may pickle late.
+Stock may pickle late. So the sender makes a message only once the receiver has the one before, or
+else it makes them all while its feeder is held up.
 """
 
 import collections
@@ -21,6 +22,7 @@ import random
 import sys
 import tempfile
 import threading
+import time
 import warnings
 import weakref
 import zlib
@@ -49,7 +51,7 @@ class Record:
 
 def note(*words):
     """A loader's worker pickles on its own thread, where stock's uses a feeder."""
-    thread = threading.current_thread().name.rpartition(" ")[2]
+    thread = threading.current_thread().name.rpartition(" ")[2].rstrip("0123456789")
     if torch.utils.data.get_worker_info() is not None:
         thread = "worker"
     os.write(CALLS, f"{' '.join(map(str, words))} on {thread}\n".encode())
@@ -196,6 +198,9 @@ class Sender:
                 lambda: [whole[: len(whole) // 2], whole[len(whole) // 2 :]],
                 lambda: [rows.T],
                 lambda: [rows[:, 3]],
+                lambda: [rows[:, 2:4]],
+                lambda: [whole.reshape(-1, 2, 4)[..., -1]],
+                lambda: [rows[::2, :3].T],
                 lambda: [rows[:-1, 0], rows[1:, 0]],
                 lambda: [whole[:-1], Refilling(self.array(), 0, np.asarray), whole[1:]],
             ]
@@ -217,6 +222,12 @@ class Sender:
     def make_tensor_beside_its_array(self):
         array = self.array()
         return [torch.from_numpy(array), array, torch.from_numpy(array)]
+
+    def make_array_and_later_its_tensor(self):
+        if (tensor := self.kept.pop("under an array", None)) is not None:
+            return tensor
+        tensor = self.kept["under an array"] = self.tensor()
+        return tensor.numpy()
 
     def make_collated(self):
         return self.views(torch.utils.data.default_collate([self.tensor()] * 2).view(-1))
@@ -269,8 +280,10 @@ class Sender:
     def make_spoiled_when_dropped(self):
         array = self.array()
         part, spoil = self.either()(array[:]), functools.partial(array.fill, -1)
-        if self.chance.random() < 0.5:
-            return Finalized(part, spoil)
+        if self.chance.random() < 0.6:
+            finalized = Finalized(part, spoil)
+            finalized.cycle = self.chance.choice([None, finalized])
+            return finalized
         weakref.finalize(part, spoil)
         return part
 
@@ -299,13 +312,27 @@ def leaves(item):
     return [item]
 
 
+def aliasing(leaf):
+    """Which operations return the leaf's own memory, which copy it, and which fail."""
+    operations = [np.ascontiguousarray, lambda each: each.reshape(-1), lambda each: each.ravel()]
+    if isinstance(leaf, torch.Tensor):
+        operations += torch.Tensor.contiguous, lambda each: each.view(-1)
+        operations += lambda each: each.t().contiguous(), lambda each: each.view(torch.int64)
+    for operation in operations:
+        try:
+            yield np.may_share_memory(np.asarray(operation(leaf)), np.asarray(leaf))
+        except RuntimeError:
+            yield "fails"
+
+
 def described(leaf):
     if isinstance(leaf, torch.Tensor):
-        return "tensor", leaf.dtype, tuple(leaf.shape), zlib.crc32(leaf.numpy().tobytes())
+        form = leaf.dtype, tuple(leaf.shape), *aliasing(leaf)
+        return "tensor", *form, zlib.crc32(leaf.numpy().tobytes())
     if isinstance(leaf, np.ndarray):
         data = repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes()
         form = leaf.dtype, leaf.shape, leaf.strides, leaf.flags.writeable, leaf.flags.aligned
-        return type(leaf).__name__, *form, zlib.crc32(data)
+        return type(leaf).__name__, *form, *aliasing(leaf), zlib.crc32(data)
     return type(leaf).__name__, zlib.crc32(leaf) if isinstance(leaf, bytes | bytearray) else leaf
 
 
@@ -339,6 +366,35 @@ def from_a_process(kind, make):
         yield lambda step: (orders.send(step), (queue.get if queue else orders.recv)())[1]
     finally:
         orders.send(None)
+        child.join()
+
+
+@contextlib.contextmanager
+def from_a_backlog(make):
+    """The sender collects garbage at every allocation, and the reader starts late."""
+
+    def put_all():
+        gc.freeze()
+        gc.set_threshold(1, 1, 1)
+        with SENDING:
+            queue.put(Locking(None))
+            for step in range(STEPS):
+                queue.put(make(step))
+        has_put.release()
+        has_read.acquire()
+
+    queue, has_put, has_read = FORK.Queue(), FORK.Semaphore(0), FORK.Semaphore(0)
+    child = FORK.Process(target=put_all)
+    child.start()
+    has_put.acquire()
+    time.sleep(0.02)
+    received = [queue.get() for _ in range(1 + STEPS)][1:]
+    for line in sorted(calls(), key=lambda line: line.rpartition(" ")[2]):  # thread by thread
+        os.write(CALLS, f"{line}\n".encode())
+    try:
+        yield lambda _: received.pop(0)
+    finally:
+        has_read.release()
         child.join()
 
 
@@ -389,6 +445,7 @@ CARRIERS = [
     *[functools.partial(from_a_loader, in_collate) for in_collate in (True, True, True, False)],
     *[functools.partial(from_a_process, kind) for kind in ("Pipe", "Queue", "SimpleQueue")],
     *[functools.partial(from_tasks, kind) for kind in ("Pool", "executor")],
+    *[from_a_backlog] * 2,
 ]
 
 

@@ -338,3 +338,15 @@ def test_many_bytes_payloads_beside_tensors_arrive_in_their_places():
     for index, batch in enumerate(list(items(make, 3))):
         for (data, row), (expected, expected_row) in zip(batch, make(index), strict=True):
             assert (data == expected, torch.equal(row, expected_row)) == (True, True)
+
+
+@pytest.mark.parametrize("place", ["worker", "trainer"])
+def test_new_shared_storage_is_zero_as_on_stock(pool, place):
+    def pad(index):
+        row = torch.empty(0, dtype=torch.int32)
+        row.set_(row._typed_storage()._new_shared(4096))
+        row[: 4096 - 200 * index] = index + 1
+        return row
+
+    for index, row in enumerate(items(pad, 20) if place == "worker" else map(pad, range(20))):
+        assert row.tolist() == [index + 1] * (4096 - 200 * index) + [0] * (200 * index)

@@ -1,13 +1,15 @@
 """A view that is mostly gaps costs about its elements, and still aliases what it overlaps."""
 
+import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import shmpool
 from forked import shared_bytes
-from support import MIB, items, pattern
+from support import MIB, churn, items, pattern
 
 pytestmark = pytest.mark.usefixtures("pool")
 
@@ -41,12 +43,60 @@ def test_kept_views_of_one_table_cost_at_most_twice_the_table(view):
     assert same(kept, [GAPPY[view](base, index) for index in range(40)])
 
 
+def aliasing(view):
+    """Which operations return the view's own memory, which copy it, and which fail."""
+    operations = [
+        torch.Tensor.contiguous,
+        lambda each: torch.from_numpy(np.ascontiguousarray(each.numpy())),
+        lambda each: each.reshape(-1),
+        lambda each: each.view(-1),
+        *(lambda each, at=at: each.flatten(at, at + 1) for at in range(view.dim() - 1)),
+        *(lambda each, to=to: each.view(to) for to in (torch.uint8, torch.int64, torch.cdouble)),
+        lambda each: each.contiguous(memory_format=torch.channels_last),
+        lambda each: each.permute(*reversed(range(each.dim()))).contiguous(),
+    ]
+    outcomes = [torch.empty_like(view).squeeze().stride()]
+    for operation in operations:
+        try:
+            outcomes.append(operation(view).data_ptr() == view.data_ptr())
+        except RuntimeError:
+            outcomes.append("fails")
+    return outcomes
+
+
+def random_crop(seed):
+    chance = random.Random(seed)
+    shape = [chance.choice([2, 8, 9, 16]) for _ in range(chance.randint(2, 4))]
+    view = pattern(seed, 4 * math.prod(shape)).view(shape)
+    for axis, size in enumerate(shape):
+        start, step = chance.choice([0, 0, 1, 4]) % size, chance.choice([1, 1, 2, 4])
+        some = slice(start, start + chance.choice([1, 2, 4, size]), step)
+        view = view[(slice(None),) * axis + (chance.choice([some, some, slice(None)]),)]
+    if chance.random() < 0.3:
+        view = view[..., -1]
+    return view.permute(chance.sample(range(view.dim()), view.dim())) if seed % 3 == 0 else view
+
+
+def test_view_with_gaps_is_copied_or_aliased_by_the_same_operations_as_on_stock():
+    for seed, got in enumerate(items(random_crop, 1500)):
+        expected = random_crop(seed)
+        assert same(got, expected) and aliasing(got) == aliasing(expected), seed
+
+
+def test_gaps_of_a_view_hold_nothing_of_earlier_batches():
+    churn()
+    for column in items(lambda _: table(0, 500)[:, 1], 20):
+        whole = torch.empty(0, dtype=torch.int32).set_(column.untyped_storage())
+        assert whole.count_nonzero() == 500 < len(whole)
+
+
 def test_one_column_from_each_of_many_matrices_costs_about_the_columns():
     matrices, before = [table(index, 512) for index in range(64)], shared_bytes()
     # On stock each matrix would move to shared memory once.
     kept = list(items(lambda index: [matrix[:, index] for matrix in matrices], 4))
     assert shared_bytes() - before <= 2 * 64 * MIB
-    assert shmpool.stats().peak_used_bytes <= 2 * 4 * 64 * 512 * 4
+    # Each element has a gap as large beside it, and each batch has a table of its views.
+    assert shmpool.stats().peak_used_bytes <= 4 * (2 * 64 * 512 * 4 + 8192)
     assert same(kept, [[matrix[:, index] for matrix in matrices] for index in range(4)])
 
 

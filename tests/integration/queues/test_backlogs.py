@@ -1,5 +1,7 @@
 """What waits for a reader takes no more memory, and closing it no more work, than on stock."""
 
+import ctypes
+import os
 import subprocess
 import sys
 import time
@@ -7,10 +9,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 import shmpool
-from carriers import FORK, PATIENCE, Usage, finish, receive, reuse_free_blocks, running
-from support import MIB, wait_until
+from carriers import FORK, PATIENCE, Usage, finish, holds, receive, reuse_free_blocks, running
+from support import MIB, pattern, wait_until
 
 pytestmark = [pytest.mark.usefixtures("pool"), pytest.mark.timeout(120)]
 
@@ -35,10 +38,58 @@ def test_backlog_waits_by_reference(source, tmp_path):
     usage.wait_for_return()
 
 
-def test_child_that_has_put_large_arrays_is_joined_before_they_are_read():
-    queue = FORK.Queue()
-    finish(lambda: [queue.put(np.full(30 * MIB, number, np.uint8)) for number in range(6)])
-    assert [int(receive(queue)[-1]) for _ in range(6)] == list(range(6))
+@pytest.mark.parametrize("count", [2, 64, 128])
+def test_children_that_have_each_put_64_mib_are_joined_before_that_is_read(count):
+    def produce():
+        for number in range(count):
+            queue.put(np.full(64 * MIB // count, number, np.uint8))
+
+    queue, children = FORK.Queue(), 1 if count > 64 else 2
+    for _ in range(children):
+        finish(produce)
+    assert [int(receive(queue)[-1]) for _ in range(children * count)] == [*range(count)] * children
+
+
+def test_feeders_limit_holds_while_its_process_exits():
+    usage, queue, chunk = Usage(), FORK.Queue(), np.arange(MIB, dtype=np.int32)
+    with running(lambda: [queue.put(chunk[number:]) for number in range(60)]):
+        wait_until(lambda: usage.bytes() >= 60 * MIB)
+        time.sleep(0.5)
+        assert usage.bytes() <= 73 * MIB
+        assert all(np.array_equal(receive(queue), chunk[number:]) for number in range(60))
+
+
+def test_backlog_of_tensors_on_one_array_waits_by_reference():
+    """On stock the pipe takes under 200 such messages, and each has a descriptor and a copy."""
+    whole, size = np.arange(100_000, dtype=np.int32), 16_000
+    usage, queue, before = Usage(), FORK.Queue(), len(os.listdir("/proc/self/fd"))
+    for start in range(1000):
+        queue.put(torch.from_numpy(whole[start : start + size]))
+    time.sleep(0.5)
+    assert usage.bytes() < 200 * 4 * size and len(os.listdir("/proc/self/fd")) < before + 200
+    for start in range(1000):
+        assert np.array_equal(receive(queue), whole[start : start + size])
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_array_that_is_put_before_its_own_tensor_keeps_its_values(together):
+    def produce():
+        ctypes.CDLL(None).mallopt(-6, 0x55)  # M_PERTURB, which has glibc overwrite what is freed
+        for number in range(300):
+            tensor = pattern(number, 16_000)
+            pair = tensor.numpy(), tensor
+            for item in [pair] if together else pair:
+                queue.put(item)
+        has_put.set()
+        has_read.wait(PATIENCE)
+
+    queue, has_put, has_read = FORK.Queue(), FORK.Event(), FORK.Event()
+    with running(produce):
+        assert has_put.wait(PATIENCE)
+        for number in range(300):
+            array, tensor = receive(queue) if together else (receive(queue), receive(queue))
+            assert holds(torch.from_numpy(array), number) and holds(tensor, number)
+        has_read.set()
 
 
 def test_large_value_gets_its_turn_beside_a_flood_of_small_items():

@@ -136,7 +136,7 @@ def test_globals_are_finalized_at_exit_and_may_still_send():
 
 @pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
 @pytest.mark.parametrize("switch", [pytest.param("0", marks=pytest.mark.long), "1"])
-def test_finalizer_may_put_at_exit_on_a_queue_that_has_needed_no_feeder(kind, switch):
+def test_finalizer_may_put_at_exit_on_a_queue_that_was_used(kind, switch):
     """No thread can start by then. TorchRL's collectors do this."""
     code = f"""if True:
         import multiprocessing, shmpool

@@ -3,14 +3,14 @@
 import collections
 import copyreg
 import dataclasses
-import enum
+import gc
 import multiprocessing.queues
-import pathlib
 import pickle
 import queue as threads_queue
 import signal
 import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -145,12 +145,6 @@ def test_hook_that_a_class_gets_later_runs_on_the_feeder(change, monkeypatch):
     assert receive(queue) == 0 and THREADS == ["QueueFeederThread"]
 
 
-def test_frame_is_written_at_once():
-    queue, frame = FORK.Queue(), pd.DataFrame({"number": np.arange(MIB), "text": "word"})
-    queue.put(frame)
-    assert not queue.empty() and queue._thread is None and receive(queue).equals(frame)
-
-
 def test_mode_of_the_callers_thread_sees_nothing_of_a_put():
     class Mode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, _, arguments=(), options=None):
@@ -184,35 +178,6 @@ def test_deep_item_is_put_from_a_deep_stack():
     assert in_fork(job) == ""
 
 
-Pair = collections.namedtuple("Pair", "first second")
-Colour = enum.Enum("Colour", "RED")
-
-
-def in_a_cycle(tensor):
-    item = [tensor]
-    item.append(item)
-    return item
-
-
-PLAIN = {
-    "mixed": lambda tensor: Pair({"x": tensor}, [Colour.RED, pathlib.Path(), np.float32(1), len]),
-    "beside an array": lambda tensor: collections.OrderedDict(a=np.ones(MIB), b=Slotted(tensor)),
-    "cycle": in_a_cycle,
-    "parameter": lambda tensor: torch.nn.Parameter(tensor, requires_grad=False),
-}
-
-
-@pytest.mark.parametrize("name", PLAIN)
-@pytest.mark.parametrize("is_busy", [False, True])
-def test_put_of_a_plain_item_raises_a_shortage_to_its_caller(machine, name, is_busy):
-    queue, gate = FORK.Queue(), Guarded(threading.Lock(), 1)
-    with gate.lock:
-        if is_busy:
-            queue.put(gate)
-        with memory_short(machine), pytest.raises(shmpool.OutOfSharedMemoryError):
-            queue.put(PLAIN[name](too_large()))
-
-
 def test_shortage_on_the_feeder_is_raised_by_get_in_the_items_place(machine):
     queue = FORK.Queue(2)
     with memory_short(machine):
@@ -224,35 +189,84 @@ def test_shortage_on_the_feeder_is_raised_by_get_in_the_items_place(machine):
 
 
 @moves_in_place
-def test_no_write_after_put_is_lost_while_the_feeder_is_busy():
-    queue, gate, tensor = FORK.Queue(), Guarded(threading.Lock(), 1), pattern(0, 8 * MIB)
-    with gate.lock:
-        queue.put(gate)
-        queue.put(tensor)
-    for _ in range(30):
-        tensor += 1
-    assert receive(queue).value == 1 and holds(receive(queue), 30) and holds(tensor, 30)
+def test_feeder_waits_for_the_room_that_unread_items_hold_and_pickles_each_once(machine):
+    queue, size = FORK.Queue(), len(too_large())
+    spare = [torch.empty(size, dtype=torch.uint8).share_memory_() for _ in range(3)]
+    spare.clear()  # the pool now has room for three or four, and cannot grow
+    THREADS.clear()
+    with memory_short(machine):
+        for number in range(10):
+            queue.put(Guarded(threading.Lock(), torch.full((size,), number, dtype=torch.uint8)))
+        time.sleep(1.5)  # longer than a feeder waits when nothing is unread
+        assert len(THREADS) < 10
+        assert [int(receive(queue).value[-1]) for _ in range(10)] == list(range(10))
+    assert len(THREADS) == 10
 
 
-@pytest.mark.parametrize("kind", [TimeoutError, TypeError])
-def test_handlers_exception_during_a_put_reaches_the_caller(kind):
+class Garbage:
+    def __init__(self, queue):
+        self.queue, self.cycle = queue, self
+
+    def __del__(self):
+        self.queue.put("finalized")
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_finalizers_may_put_on_a_queue_that_carries_arrays(kind):
+    def act():
+        queue.put("first")  # on stock too, a finalizer must not put while the feeder is started
+        for step in range(300):
+            gc.set_threshold(1 + step % 40)
+            Garbage(queue)
+            queue.put([np.full(15_000, step), step][step % 7 == 0])
+        gc.collect()
+
     def job():
-        def handler(*_):
-            raise kind("time is up")
+        with running(act):
+            got = [receive(queue) for _ in range(601)]
+        steps = [int(np.max(each)) for each in got if not isinstance(each, str)]
+        assert steps == list(range(300))
 
-        def ring(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "__reduce__":
-                signal.raise_signal(signal.SIGUSR1)
+    queue = getattr(FORK, kind)()
+    assert in_fork(job, seconds=60) == ""
 
-        signal.signal(signal.SIGUSR1, handler)
-        queue = FORK.Queue(1)
-        with pytest.raises(kind, match="time is up"):
-            sys.setprofile(ring)
-            queue.put([pattern(1), pathlib.Path()])
-        queue.put_nowait(pattern(2))
-        assert holds(receive(queue), 2)
 
-    assert in_fork(job) == ""
+def test_signal_handler_may_put_at_any_call_of_a_simple_queues_put():
+    def ring(frame, event, _):
+        if event == "call" and len(handled) < 60:
+            handled.append(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    def job():
+        signal.signal(signal.SIGUSR1, lambda *_: queue.put("handled"))
+        sys.setprofile(ring)
+        queue.put(np.ones(15_000))
+        sys.setprofile(None)
+        got = [receive(queue) for _ in range(len(handled) + 1)]
+        assert [each.sum() for each in got if not isinstance(each, str)] == [15_000]
+        assert queue.empty() and len(handled) > 5
+
+    queue, handled = FORK.SimpleQueue(), []
+    assert in_fork(job, seconds=15) == ""
+
+
+def test_reducer_that_is_set_after_importing_torch_is_used():
+    code = """if True:
+        import multiprocessing, pickle, torch
+        from multiprocessing import reduction
+        class Pickler(reduction.ForkingPickler):
+            @classmethod
+            def dumps(cls, item, protocol=None):
+                return pickle.dumps(item() if callable(item) else item)
+        class Reducer(reduction.AbstractReducer):
+            ForkingPickler = Pickler
+        multiprocessing.get_context().reducer = Reducer()
+        for queue in multiprocessing.SimpleQueue(), multiprocessing.Queue():
+            queue.put(lambda: 7)
+            print(queue.get())
+    """
+    for switch in "01":
+        assert python("-c", code, env={"SHMPOOL": switch}, timeout=30) == ("7\n7\n", "")
 
 
 @pytest.mark.parametrize("size", [100, 2 * MIB])

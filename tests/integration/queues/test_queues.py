@@ -1,12 +1,9 @@
 """Tensors on queues and pipes: what they cost, how long they last, and stock's meaning."""
 
 import contextlib
-import fcntl
-import linecache
 import multiprocessing.queues
 import os
 import queue as threads_queue
-import random
 import resource
 import signal
 import sys
@@ -253,9 +250,9 @@ def test_batch_goes_to_many_processes_many_times_and_never_moves(pool, kind):
     assert usage.bytes() < PIECE and shmpool.stats().allocations == allocations
 
 
-@pytest.mark.parametrize("origin", ["batch", pytest.param("private", marks=moves_in_place)])
+@pytest.mark.parametrize("origin", ["batch", "shared"])
 def test_no_write_made_just_after_put_is_lost(pool, origin):
-    tensor = batch(0, 8 * MIB) if origin == "batch" else pattern(0, 8 * MIB)
+    tensor = batch(0, 8 * MIB) if origin == "batch" else pattern(0, 8 * MIB).share_memory_()
     queue = FORK.Queue()
     queue.put(tensor)
     for _ in range(30):
@@ -357,28 +354,27 @@ def test_tensor_inside_a_graph_is_refused_as_on_stock(pool):
 
 
 @every_channel
-def test_send_raises_when_memory_is_short_and_the_channel_stays_usable(machine, pool, kind):
+def test_send_or_get_raises_when_memory_is_short_and_the_channel_stays_usable(machine, pool, kind):
     (reader, writer), large = channel(kind), too_large().fill_(3)
     send(writer, pattern(1))
     assert holds(receive(reader), 1)
     with memory_short(machine):
         with pytest.raises(shmpool.OutOfSharedMemoryError):
             send(writer, large)
+            assert isinstance(writer, multiprocessing.queues.Queue)
+            receive(reader)
         send(writer, "plain")
         assert receive(reader) == "plain"
     send(writer, large)
     assert (receive(reader) == 3).all()
 
 
-def test_refused_put_takes_no_slot_no_task_and_no_block(machine, pool):
-    queue, usage = FORK.JoinableQueue(1), Usage()
-    fits = pattern(1, PIECE).share_memory_()
+def test_refused_item_keeps_no_place_in_the_queue_and_no_block(machine, pool):
+    queue, usage = FORK.Queue(1), Usage()
     with memory_short(machine), pytest.raises(shmpool.OutOfSharedMemoryError):
-        queue.put([fits, too_large()])
-    del fits
+        queue.put([pattern(1, PIECE).share_memory_(), too_large()])
+        receive(queue)
     usage.wait_for_return()
-    assert queue.qsize() == 0
-    finish(queue.join)
     queue.put_nowait(pattern(2))
     assert holds(receive(queue), 2)
 
@@ -529,86 +525,35 @@ def test_forked_child_sends_a_large_tensor_after_a_parallel_operation(pool, kind
         torch.set_num_threads(threads)
 
 
-def exit_while_a_daemon_thread_puts():
+def exit_with_a_backlog():
     """Each forked child goes through the interpreter's whole exit, at another moment."""
-    for puts in (1, 2, 3):
+    for number in range(12):
         if pid := os.fork():
             assert os.waitpid(pid, 0)[1] == 0
         else:
-            leave_after(puts)
+            leave_a_backlog(1 << (10 + number))
 
 
-def leave_after(puts):
-    # They are made here and never freed, since torch's own calls may abort a thread at exit.
-    tensors = [torch.empty(32 * MIB, dtype=torch.uint8) for _ in range(12)]
-    queue, done = FORK.Queue(), threading.Semaphore(0)
+def leave_a_backlog(size):
+    queue = FORK.Queue()
     queue.cancel_join_thread()
-
-    def put():
-        while True:
-            for tensor in tensors:
-                queue.put(tensor)
-                done.release()
-
-    threading.Thread(target=put, daemon=True).start()
-    for _ in range(puts):
-        done.acquire()
+    if os.fork() == 0:
+        queue._writer.close()
+        with contextlib.suppress(EOFError):
+            while True:
+                queue._reader.recv_bytes()
+        os._exit(0)
+    for item in [[torch.empty(size, dtype=torch.uint8) for _ in range(50)] for _ in range(10)]:
+        queue.put(item)
+    sys.setswitchinterval(1e-5)
     sys.exit()
 
 
 @moves_in_place
-def test_interpreter_exits_cleanly_while_a_daemon_thread_puts():
-    assert call(exit_while_a_daemon_thread_puts, env={"SHMPOOL": "1"}) == ("", "")
+def test_interpreter_exits_cleanly_while_its_feeder_has_a_backlog_of_tensors():
+    assert call(exit_with_a_backlog, env={"SHMPOOL": "1"}) == ("", "")
 
 
-def fill_pipes_unevenly():
-    """Nobody reads meanwhile, so a put that waited for the pipe would hang."""
-    chance = random.Random(0)
-    for _ in range(600):
-        queue, unread = FORK.Queue(), []
-        pages = chance.choice([1, 2, 16, 16, 16, 64])
-        fcntl.fcntl(queue._writer, fcntl.F_SETPIPE_SZ, pages * resource.getpagesize())
-        sizes = chance.choices([1, 2050, 4000, 4100, 6200, 8200, 30_000, 65_400, 70_000], k=2)
-        while queue._thread is None:
-            unread.append(chance.randbytes(chance.choice(sizes)))
-            queue.put(unread[-1])
-            if chance.random() < 0.2:
-                assert receive(queue) == unread.pop(0)
-        assert [receive(queue) for _ in unread] == unread
-        queue.close()
-        queue.join_thread()
-
-
-def test_put_writes_what_fits_the_pipe_itself_and_never_waits_for_room(pool):
-    queue = FORK.Queue()
-    for size in (5000, 30_000, 60_000):
-        queue.put(bytes(size))
-        assert receive(queue) == bytes(size) and queue._thread is None
-    assert call(fill_pipes_unevenly, env={"SHMPOOL": "1"}, timeout=60) == ("", "")
-
-
-def test_interrupt_at_any_line_of_a_put_leaves_the_queue_unlocked(pool):
-    def interrupt(frame, event, _):
-        nonlocal lines
-        # Python looks for signals at calls and loops, so none comes just before a lock's release.
-        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and not source.lstrip().startswith(releasing):
-            lines -= 1
-            if lines == 0:
-                raise KeyboardInterrupt
-        return interrupt if frame.f_code.co_filename.endswith("queues.py") else None
-
-    releasing = "with ", "if taken:", "lock.release()"
-    queue = FORK.JoinableQueue(1)
-    for count in range(1, 60):
-        lines = count
-        sys.settrace(interrupt)
-        with contextlib.suppress(KeyboardInterrupt):
-            queue.put(0)
-        sys.settrace(None)
-        assert not queue._notempty._lock.locked() and queue._wlock._semlock._get_value() == 1
-        assert queue.qsize() == queue._unfinished_tasks.get_value() == (not queue.empty())
-        if not queue.empty():
-            assert receive(queue) == 0
-            queue.task_done()
-    assert lines > 0  # the last put ran to its end
+def test_put_is_stocks_own(pool):
+    for kind in (multiprocessing.queues.Queue, multiprocessing.queues.JoinableQueue):
+        assert kind.put.__code__.co_filename == multiprocessing.queues.__file__

@@ -1,43 +1,86 @@
-"""How a job's memory grows while eight forked workers read a dataset of many Python objects.
+"""What eight workers add to a job's memory as they read a dataset of many Python objects.
 
-A worker reads a whole record, and then sleeps for the sample's time, so that eight workers fit
-two cores. Epochs are shuffled. A job reads as many samples as would take `--seconds` if they only
-slept, and an epoch is cut short at half of them, so that there are at least two.
+In `growth`, persistent workers read every record whole, in three shuffled epochs. A fork server
+has imported torch before the first figure is taken, so that only the dataset's copies count. In
+`share`, each sample also sleeps for a millisecond, and the same records are read in turn from a
+dataset that is shared and from one that is not. The pool is off in both.
 """
 
+import contextlib
 import gc
+import io
+import multiprocessing
 import os
+import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import fixtures
-from measure import MIB, Memory, announce
-from suite import PAIR, Suite, Workload
+from measure import MIB, Memory, announce, rollup
+from suite import STOCK, Figures, Suite, Workload
 
-WORKERS, BATCH_SIZE = 8, 64
-
-
-def records() -> Iterator[dict[str, Any]]:
-    for number in range(51_000):
-        objects = [
-            {
-                "category": (number + each) % 80,
-                "area": number / 3,
-                "box": [number / side for side in range(1, 5)],
-                "points": [number / point for point in range(1, 17)],
-            }
-            for each in range(5)
-        ]
-        yield {"id": number, "file_name": f"images/train/{number:012}.jpg", "objects": objects}
+WORKERS, BATCH_SIZE, EPOCHS = 8, 64, 3
+SAMPLE_SECONDS = 0.001
 
 
-def records_by_id() -> dict[int, Any]:
-    return {record["id"]: record for record in records()}
+def chats() -> list[Any]:
+    def turn(number: int, place: int) -> dict[str, str]:
+        text = f"turn {place} of chat {number}. " * (10 + (number + place) % 40)
+        return {"role": ("user", "assistant")[place % 2], "content": text}
+
+    return [{"id": n, "messages": [turn(n, place) for place in range(6)]} for n in range(32_000)]
+
+
+def read_chat(chat: Any) -> float:
+    return sum(len(each["role"]) + len(each["content"]) for each in chat["messages"])
+
+
+def paths() -> list[Any]:
+    return [
+        Path(f"/data/imagenet/train/n{n % 1000:08}/n{n % 1000:08}_{n:09}.JPEG")
+        for n in range(600_000)
+    ]
+
+
+def read_path(path: Path) -> float:
+    return len(str(path))
+
+
+def tensors() -> list[Any]:
+    return [
+        {"ids": torch.arange(n, n + 64), "mask": torch.ones(64), "label": torch.tensor(n % 10)}
+        for n in range(70_000)
+    ]
+
+
+def read_tensors(record: Any) -> float:
+    return sum(each.numel() for each in record.values()) + record["label"].item()
+
+
+def tokens() -> list[Any]:
+    return [[*range(300 + n % 30_000, 556 + n % 30_000 + n % 512)] for n in range(9_000)]
+
+
+def records() -> dict[int, Any]:
+    def part(number: int, place: int) -> dict[str, Any]:
+        return {
+            "category": (number + place) % 80,
+            "area": number / 3,
+            "box": [number / side for side in range(1, 5)],
+            "points": [number / point for point in range(1, 17)],
+        }
+
+    return {
+        n: {"file_name": f"images/train/{n:012}.jpg", "objects": [part(n, k) for k in range(5)]}
+        for n in range(30_000)
+    }
 
 
 def read_record(record: Any) -> float:
@@ -45,52 +88,16 @@ def read_record(record: Any) -> float:
     return sum(sums, float(len(record["file_name"])))
 
 
-def paths() -> Iterator[str]:
-    return (
-        f"/data/imagenet/train/n{n % 1000:08}/n{n % 1000:08}_{n:09}.JPEG" for n in range(1_500_000)
-    )
-
-
-def captions() -> Iterator[tuple[str, str]]:
-    for number in range(600_000):
-        yield f"images/train/{number:012}.jpg", f"photo {number} of a thing in a place " * 4
-
-
-class Rows:
-    """A frame, read a row at a time. Its columns hold Python's strings, as pandas 2 makes them."""
-
-    def __init__(self) -> None:
-        import pandas as pd
-
-        self.frame = pd.DataFrame(captions(), columns=["path", "caption"], dtype=object)
-
-    def __len__(self) -> int:
-        return len(self.frame)
-
-    def __getitem__(self, index: int) -> tuple[str, str]:
-        return self.frame.at[index, "path"], self.frame.at[index, "caption"]
-
-
 def coco() -> Any:
     from torchvision.datasets import CocoDetection
 
     folder = fixtures.made_by(fixtures.write_coco)
-    return CocoDetection(str(folder), str(folder / "annotations.json"))
-
-
-def coco_items() -> Iterator[Any]:
-    """What a user who rewrites the dataset keeps: each image's path and its annotations."""
-    dataset = coco()
-    for image in dataset.ids:
-        path = f"{dataset.root}/{dataset.coco.imgs[image]['file_name']}"
-        yield path, dataset.coco.imgToAnns[image]
+    with contextlib.redirect_stdout(io.StringIO()):
+        return CocoDetection(str(folder), str(folder / "annotations.json"))
 
 
 def read_coco(sample: Any) -> float:
-    from PIL import Image
-
     image, annotations = sample
-    image = Image.open(image).convert("RGB") if isinstance(image, str) else image
     sums = (sum(each["bbox"]) + sum(each["segmentation"][0]) for each in annotations)
     return sum(sums, float(image.width))
 
@@ -98,89 +105,151 @@ def read_coco(sample: Any) -> float:
 class Data(NamedTuple):
     title: str
     build: Callable[[], Any]
-    items: Callable[[], Iterable[Any]]  # The same, for a SharedList.
     read: Callable[[Any], float]
-    sleep: float = 0.001
     needs: tuple[str, ...] = ()
 
 
 DATA = {
-    "records": Data("nested records in a dict by id", records_by_id, records, read_record),
-    "paths": Data("a list of 1.5 million paths", lambda: list(paths()), paths, len, 0.0005),
-    "frame": Data(
-        "a frame with object columns",
-        Rows,
-        captions,
-        lambda row: len("".join(row)),
-        needs=("pandas",),
-    ),
-    "coco": Data(
-        "`CocoDetection`",
-        coco,
-        coco_items,
-        read_coco,
-        0.0025,  # Its picture is tiny, and decoding one of COCO's size takes this long.
-        ("torchvision", "pycocotools.coco"),
-    ),
+    "chats": Data("conversations with long text", chats, read_chat),
+    "paths": Data("`pathlib` paths", paths, read_path),
+    "tensors": Data("dicts of three small tensors", tensors, read_tensors),
+    "tokens": Data("lists of token ids", tokens, sum),
+    "records": Data("nested records in a dict by id", records, read_record),
+    "coco": Data("`CocoDetection`", coco, read_coco, ("torchvision", "pycocotools.coco")),
 }
 
 
-class Slow(Dataset[float]):
-    def __init__(self, items: Any, data: Data) -> None:
-        self.items, self.data = items, data
+class Reader(Dataset[float]):
+    def __init__(self, data: Data, sleep: float = 0) -> None:
+        gc.disable()  # Collections would double the time that building takes.
+        self.items, self.read, self.sleep = data.build(), data.read, sleep
+        gc.collect()
+        gc.enable()
+
+    def __len__(self) -> int:
+        return len(self.items)
 
     def __getitem__(self, index: int) -> float:
-        time.sleep(self.data.sleep)
-        return self.data.read(self.items[index])
+        if self.sleep:
+            time.sleep(self.sleep)
+        return self.read(self.items[index])
 
 
-def train(name: str, source: str, seconds: str) -> None:
-    data = DATA[name.removesuffix("-new")]
-    for module in data.needs:  # A library's own memory is no part of the dataset's.
+def freeze(_: int) -> None:
+    gc.freeze()
+
+
+def train(name: str, source: str, _: str) -> None:
+    name, _, method = name.rpartition("-")
+    data = DATA[name]
+    for module in (*data.needs, "shmpool"):  # A library's own memory is no part of the dataset's.
         __import__(module)
+    context = multiprocessing.get_context(method)
+    context.set_forkserver_preload(["torch", "numpy.random", "shmpool._share.dataset", *data.needs])
+    (first := context.Process(target=int)).start()
+    first.join()
     memory = Memory()
     before = memory.root.memory_info().rss
-    gc.disable()  # Collections would double the time that building takes.
-    if source == "SharedList":
-        import shmpool
-
-        items = shmpool.SharedList(data.items())
-    else:
-        items = data.build()
-    gc.collect()
-    gc.enable()
-    if source == "gc.freeze":
-        gc.freeze()
-    total = max(2, int(float(seconds) * WORKERS / data.sleep))
-    epochs = max(2, round(total / len(items)))
-    loader = DataLoader(
-        Slow(items, data),
-        BATCH_SIZE,
-        sampler=RandomSampler(items, num_samples=min(len(items), total // epochs)),
-        num_workers=WORKERS,
-        persistent_workers=not name.endswith("-new"),
-        multiprocessing_context="fork",
-    )
+    dataset = Reader(data)
     size = (memory.root.memory_info().rss - before) / MIB
-    ended_before = sum(memory.root.cpu_times()[2:4])
+    unshared = memory.sample()
+    if source == "share":
+        sys.modules["shmpool"].share(dataset)
+    elif source == "gc.freeze":
+        gc.freeze()
+    loader = DataLoader(
+        dataset,
+        BATCH_SIZE,
+        shuffle=True,
+        num_workers=WORKERS,
+        persistent_workers=True,
+        multiprocessing_context=context,
+        worker_init_fn=freeze if source == "gc.freeze" else None,
+    )
     base, began = memory.sample(), time.monotonic()
-    samples = sum(len(batch) for _ in range(epochs) for batch in loader)
+    samples = sum(len(batch) for _ in range(EPOCHS) for batch in loader)
     took = time.monotonic() - began
-    running = sum(sum(each.cpu_times()[:2]) for each in memory.root.children())
-    ended = sum(memory.root.cpu_times()[2:4]) - ended_before
-    figures = {"per_s": samples / took, "worker_cpu_us": 1e6 * (running + ended) / samples}
-    announce(began=began, seconds=took, base_mib=base, dataset_mib=size, **figures)
-    del loader
+    workers = loader._iterator._workers
+    announce(
+        began=began,
+        seconds=took,
+        per_s=samples / took,
+        dataset_mib=size,
+        base_mib=base,
+        saved_mib=unshared - base,  # by the remedy itself, before any worker has started
+        added_mib=memory.sample() - base,
+        worker_mib=max(rollup(each.pid)["Private_Dirty:"] for each in workers) / MIB,
+    )
+    del loader, workers
     os._exit(0)  # Freeing the dataset would only keep the next case waiting.
 
 
-SOURCES = (*PAIR, "gc.freeze", "SharedList")
-WORKLOADS = [
-    Workload(name + suffix, f"{data.title}, {kind} workers", [__file__], SOURCES, data.needs)
+def peak_rss() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def samples_per_s(dataset: Reader, seconds: float) -> float:
+    """After the first batch of each worker, so that the start of the workers is left out."""
+    count = WORKERS * BATCH_SIZE * (1 + max(1, round(seconds / SAMPLE_SECONDS / BATCH_SIZE)))
+    sampler = RandomSampler(dataset, num_samples=count, generator=torch.Generator().manual_seed(0))
+    batches = iter(DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=WORKERS))
+    arrivals = [time.monotonic() for _ in batches]
+    return (count - WORKERS * BATCH_SIZE) / (arrivals[-1] - arrivals[WORKERS - 1])
+
+
+def cost_of_sharing(data: Data) -> Callable[[str, float], Figures]:
+    def measure(_: str, seconds: float) -> Figures:
+        import shmpool
+
+        share, before = shmpool.share, psutil.Process().memory_info().rss
+        shared = Reader(data, SAMPLE_SECONDS)
+        size = psutil.Process().memory_info().rss - before
+        Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+        began = time.perf_counter()
+        share(shared)
+        took, peak = time.perf_counter() - began, peak_rss() - before
+        items, began = shared.items, time.perf_counter()
+        for index in range(9000):
+            items[index]
+        read_us = 1e6 * (time.perf_counter() - began) / 9000
+        plain = Reader(data, SAMPLE_SECONDS)
+        ratios = [samples_per_s(shared, seconds) / samples_per_s(plain, seconds) for _ in range(3)]
+        return {
+            "dataset_mib": size / MIB,
+            "converted_mib_per_s": size / MIB / took,
+            "peak_ratio": peak / size,
+            "read_us": read_us,
+            "speed_ratio": statistics.median(ratios),
+        }
+
+    return measure
+
+
+def sources_of(name: str, method: str) -> tuple[str, ...]:
+    """Stock cannot send a fork server's worker so many tensors, since each takes a descriptor."""
+    return ("share",) if (name, method) == ("tensors", "forkserver") else SOURCES
+
+
+SOURCES = (STOCK, "gc.freeze", "share")
+GROWTH = [
+    Workload(
+        f"{name}-{method}",
+        f"{data.title}, `{method}`",
+        [__file__],
+        sources_of(name, method),
+        data.needs,
+    )
+    for method in ("fork", "forkserver")
     for name, data in DATA.items()
-    for suffix, kind in (("", "persistent"), ("-new", "new"))
 ]
-SUITES = {"growth": Suite(WORKLOADS, rounds=1, seconds=25, sampling=1)}
+COSTS = [
+    Workload(name, data.title, cost_of_sharing(data), ("share",), data.needs)
+    for name, data in DATA.items()
+]
+SUITES = {
+    "growth": Suite(GROWTH, rounds=1, sampling=0.5),
+    "share": Suite(COSTS, rounds=1, seconds=0.7),
+}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -73,8 +73,7 @@ void shmpool::bind_limits(py::module_& module) {
   py::class_<PrivateMemory>(module, "PrivateMemory")
       .def(py::init([] { return PrivateMemory("/proc/self", 1024); }))
       .def("advance", &PrivateMemory::advance)
-      .def_property_readonly("bytes", &PrivateMemory::bytes)
-      .def_property_readonly("grown", &PrivateMemory::grown);
+      .def_property_readonly("bytes", &PrivateMemory::bytes);
 
   module.def("can_reserve_in", &os::can_reserve_in);
   bind_sealed_files(module);

@@ -75,7 +75,7 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   pool.def("member_at", member_at, py::return_value_policy::reference_internal)
       .def("worker_of", worker_of, py::return_value_policy::reference_internal)
       .def("serve", serve, py::return_value_policy::reference_internal)
-      .def("is_nearly_full", &housekeeping::is_nearly_full)
+      .def("last_headroom", &housekeeping::last_headroom)
       .def_property(
           "need",
           [](const Pool& self) { return housekeeping::headroom_cache_of(self).need.load(); },

@@ -55,7 +55,6 @@ PrivateMemory::PrivateMemory(std::string process, uint64_t most_probes)
 
 void PrivateMemory::advance(uint64_t time) try {
   anonymous_ = anonymous_bytes_of(process_);
-  if (!first_anonymous_) first_anonymous_ = anonymous_;
   if (probes_.empty()) {
     anonymous_at_start_ = anonymous_;
     begin_pass();
@@ -64,11 +63,10 @@ void PrivateMemory::advance(uint64_t time) try {
   if (!probes_.empty()) read_probes(time);
   if (!probes_.empty()) return;
   inherited_ = anonymous_at_start_ - std::min(anonymous_at_start_, static_cast<uint64_t>(sum_));
-  if (!first_inherited_) first_inherited_ = inherited_;
   own_ = anonymous_at_start_ - *inherited_;
 } catch (const std::system_error&) {
   probes_.clear();
-  inherited_ = first_inherited_ = 0;
+  inherited_ = 0;
   own_ = 0;
 }
 
@@ -76,11 +74,6 @@ std::optional<uint64_t> PrivateMemory::bytes() const {
   if (!inherited_) return {};
   // What has gone since the last pass may have been the parent's.
   return std::max(own_, anonymous_ - std::min(anonymous_, *inherited_));
-}
-
-int64_t PrivateMemory::grown() const {
-  const uint64_t copied = first_inherited_.value_or(0) - inherited_.value_or(0);
-  return static_cast<int64_t>(anonymous_ - first_anonymous_.value_or(0) + copied);
 }
 
 // A process that is no fork needs no probes. Those of a fork lie evenly in each mapping, and a vast

@@ -25,10 +25,9 @@ class PrivateMemory {
 
   // Reads for about so many nanoseconds, or to the end of a pass.
   void advance(uint64_t time);
-  // In both figures, new memory shows after each step, and copies of the parent's pages after each
-  // pass. There are no bytes before the first whole pass, and growth counts from the first step.
+  // New memory shows after each step, and copies of the parent's pages after each pass. There is no
+  // figure before the first whole pass.
   [[nodiscard]] std::optional<uint64_t> bytes() const;
-  [[nodiscard]] int64_t grown() const;
 
  private:
   struct Probe {
@@ -47,9 +46,8 @@ class PrivateMemory {
   double sum_ = 0;
   uint64_t own_ = 0;                                 // by the latest pass
   uint64_t anonymous_ = 0, anonymous_at_start_ = 0;  // now, and as this pass began
-  std::optional<uint64_t> first_anonymous_;
-  // The anonymous memory that is still the parent's, by the latest pass and by the first.
-  std::optional<uint64_t> inherited_, first_inherited_;
+  // The anonymous memory that is still the parent's, by the latest pass.
+  std::optional<uint64_t> inherited_;
 };
 
 }  // namespace shmpool

@@ -54,8 +54,9 @@ void look_at_headroom(const Pool& pool) {
   const uint64_t began = os::thread_time();
   headroom_cache.is_short = pool.headroom().is_short();
   if (headroom_cache.is_wanted.exchange(false)) {
-    const auto room = pool.headroom().cgroup();
-    headroom_cache.is_nearly_full = room && room->available + room->doubtful <= room->limit / 10;
+    const MemoryLimit room = pool.headroom().tightest();
+    headroom_cache.headroom = room.available + room.doubtful;
+    headroom_cache.limit = room.limit;
   }
   headroom_cache.due = now + std::clamp(200 * (os::thread_time() - began), kShortest, kLongest);
 }
@@ -149,10 +150,10 @@ void serve(std::shared_ptr<Pool> pool, const Owner& trainer, void (*chore)(bool)
   start();
 }
 
-bool is_nearly_full(const Pool& pool) {
+std::pair<uint64_t, uint64_t> last_headroom(const Pool& pool) {
   HeadroomCache& headroom_cache = headroom_cache_of(pool);
   headroom_cache.is_wanted = true;
-  return headroom_cache.is_nearly_full;
+  return {headroom_cache.limit, headroom_cache.headroom};
 }
 
 Pause::Pause() : state_(&state()) {

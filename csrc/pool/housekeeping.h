@@ -5,6 +5,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "pool/pool.h"
 
@@ -19,9 +20,9 @@ void keep_attached(std::shared_ptr<Pool> pool);
 // In a worker: ends this process soon after `trainer`, and calls `chore` in every round.
 void serve(std::shared_ptr<Pool> pool, const Owner& trainer, void (*chore)(bool memory_is_short));
 HeadroomCache& headroom_cache_of(const Pool& pool);
-// Whether nine tenths of a cgroup's limit were in use at the last look. This reads no file, and
-// looks are taken only while somebody keeps asking.
-bool is_nearly_full(const Pool& pool);
+// The tightest limit and its headroom at the last look, or zeros before the first. This reads no
+// file, and looks are taken only while somebody keeps asking.
+std::pair<uint64_t, uint64_t> last_headroom(const Pool& pool);
 
 // While one exists there is no thread, so that the program can fork with none but its own.
 // A worker's thread goes on, since it must end the worker even if the dataset forks and then hangs.

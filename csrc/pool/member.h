@@ -11,9 +11,9 @@ namespace shmpool {
 struct HeadroomCache {
   std::atomic<uint64_t> due;    // on os::now()'s clock
   std::atomic<bool> is_short;   // as Headroom::is_short()
-  std::atomic<bool> is_wanted;  // a trainer has asked for is_nearly_full since the last look
+  std::atomic<bool> is_wanted;  // a trainer has asked for the headroom since the last look
   std::atomic<uint64_t> need;   // the size of pool at which no worker would have waited for room
-  std::atomic<bool> is_nearly_full;  // nine tenths of a cgroup's limit are in use
+  std::atomic<uint64_t> limit, headroom;  // the tightest limit, and what may be left of it
 };
 
 // How far a worker has got with its trainer's request for its Python stack.

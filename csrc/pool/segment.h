@@ -35,7 +35,7 @@ struct PoolOptions {
 // The start of the file. It is fixed when the pool is created.
 struct Layout {
   static constexpr uint64_t kMagic = 0x006c6f6f706d6873;  // "shmpool"
-  static constexpr uint64_t kVersion = 3;                 // rises with any change to the tables
+  static constexpr uint64_t kVersion = 4;                 // rises with any change to the tables
 
   uint64_t magic, version;
   uint64_t pool_id;

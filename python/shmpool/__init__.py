@@ -13,6 +13,8 @@ from ._pool import Stats, stats, trim
 
 if TYPE_CHECKING:
     from ._diagnostics.epochs.account import EpochReport, epoch_report
+    from ._share.dataset import share
+    from ._share.nodes import once_per_node
     from ._shared_list.mapping import SharedDict
     from ._shared_list.sequence import SharedList
     from ._tensors.storages import empty
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 _WITH_TORCH = {
     "SharedDict": "_shared_list.mapping",
     "SharedList": "_shared_list.sequence",
+    "share": "_share.dataset",
+    "once_per_node": "_share.nodes",
     "empty": "_tensors.storages",
     "EpochReport": "_diagnostics.epochs.account",
     "epoch_report": "_diagnostics.epochs.account",
@@ -37,6 +41,8 @@ __all__ = [
     "empty",
     "enable",
     "epoch_report",
+    "once_per_node",
+    "share",
     "stats",
     "trim",
 ]

@@ -55,6 +55,7 @@ def test_bad_size_names_the_argument_its_value_and_the_forms(name, bad):
         ("SHMPOOL_MAX_SIZE", "0", "leave it unset"),
         ("SHMPOOL_DIR", "/no/such/place", "/dev/shm"),
         ("SHMPOOL_LOG", "loud", "yes"),
+        ("SHMPOOL_SHARE", "all", "yes"),
     ],
 )
 def test_bad_variable_is_named(name, value, advice, monkeypatch):

@@ -22,6 +22,7 @@ VARIABLES = (
     "SHMPOOL_DIAGNOSE",
     "SHMPOOL_QUEUES",
     "SHMPOOL_TRACE",
+    "SHMPOOL_SHARE",
 )
 _LARGEST_SIZE = 1 << 60
 OFF = ("", "0", "false", "no", "off")
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     size_is_default: bool
     queues: bool
     trace: str | None
+    share: bool
 
 
 def resolve(size: object = None, max_size: object = None, directory: object = None) -> Settings:
@@ -81,6 +83,7 @@ def read(size: object = None, max_size: object = None, directory: object = None)
         size_is_default=size is None,
         queues=switch("SHMPOOL_QUEUES", default=True),
         trace=trace_path(),
+        share=switch("SHMPOOL_SHARE"),
     )
 
 

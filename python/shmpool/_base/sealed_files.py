@@ -60,6 +60,12 @@ class Writer:
     def align(self, unit: int) -> None:
         self.write(bytes(-self.size % unit))
 
+    def rewind(self, size: int) -> None:
+        """Drop all that was written past `size`."""
+        del self._gathered[max(0, size - self._written) :]
+        self.size, self._written = size, min(size, self._written)
+        os.ftruncate(self.file.fd, self._written)
+
     def _append(self, data: bytes | bytearray | memoryview) -> None:
         fd, rest = self.file.fd, memoryview(data)
         if rest:

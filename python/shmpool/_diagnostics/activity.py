@@ -40,7 +40,6 @@ class WorkerTotals(NamedTuple):
     uncopied_bytes: int
     copied_bytes: int
     pickled_bytes: int
-    grown_bytes: int  # of private memory, since an early moment of the worker's life
     vitals: bytes  # packed Vitals, which change far less often than batches come
     warmup_ns: int  # by which its first sample outlasted the mean of the others
     outlier_ns: int  # in later samples that took many times that mean

@@ -6,70 +6,91 @@ attribute is read only through a descriptor that the interpreter made.
 
 import collections
 import contextlib
+import enum
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
-Path = tuple["Path | None", str, object]  # the path before, a step's format, and its key
+T = TypeVar("T")
 
-_LEAVES = (str, bytes, int, float, type, types.ModuleType, types.FunctionType)
-_STEPS = {
-    list: "[{}]",
-    tuple: "[{}]",
-    collections.deque: "[{}]",
-}
+LEAVES = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, enum.Enum)
+_ATOMS = frozenset(map(id, (str, bytes, int, float, bool, types.NoneType)))
+_STEPS: dict[Any, str] = dict.fromkeys((list, tuple, collections.deque), "[{}]")
 _STEPS |= dict.fromkeys((set, frozenset), "{{...}}")
 _LONGEST_STEP = 60
 
 
+class Path(NamedTuple):
+    """A reference, and the way to the object that holds it."""
+
+    before: "Path | None"
+    holder: Any
+    step: str  # a format for the key
+    key: Any
+
+
 def walk(
-    roots: dict[str, object],
-    most_items: int | None = None,
-    may_open: Callable[[object], bool] = lambda _: True,
+    roots: dict[str, object], most_items: Callable[[object], int | None] = lambda _: None
 ) -> Iterator[tuple[Path, object]]:
-    """Each object once, the nearest first. Of a container, only `most_items` are followed."""
-    ahead = collections.deque[tuple[Path, object]](
-        ((None, "{}", name), value) for name, value in roots.items()
-    )
+    """Every reference, the nearest first, except to items that are numbers or strings.
+
+    An object is opened once, after its first reference has been given. `most_items` then says how
+    many of its items to follow, evenly spread. None is all, and 0 leaves out its attributes too.
+    """
+    ahead = collections.deque((Path(None, roots, "{}", name), roots[name]) for name in roots)
     seen: dict[int, object] = {}
     readers: dict[int, list[tuple[str, Any]]] = {}  # by a class's id, since its hash may be a hook
     while ahead:
         path, value = ahead.popleft()
-        if id(value) in seen:
-            continue
         yield path, value
-        if not issubclass(type(value), _LEAVES):
+        if id(value) not in seen and not issubclass(type(value), LEAVES):
             seen[id(value)] = value
-            if may_open(value):
-                items = itertools.islice(_items(value, most_items), most_items)
+            if (most := most_items(value)) != 0:
+                items = (each for each in _items(value, most) if id(type(each[2])) not in _ATOMS)
                 parts = itertools.chain(_attributes(value, readers), items)
-                ahead.extend(((path, step, key), part) for step, key, part in parts)
+                ahead.extend((Path(path, value, step, key), part) for step, key, part in parts)
 
 
-def spell(path: Path | None) -> str:
+def spell(path: Path | None, with_keys: bool = True) -> str:
+    """Without keys, the same attribute of each item of a container is spelled the same."""
     steps = []
     while path is not None:
-        path, step, key = path
-        is_simple = type(key) is str or type(key) is int
+        path, _, step, key = path
+        is_simple = (type(key) is str or type(key) is int) and (
+            with_keys or not step.startswith("[")
+        )
         steps.append(step.format(key)[:_LONGEST_STEP] if is_simple else "[...]")
     return "".join(reversed(steps))
 
 
+def spread(items: Iterable[T], count: int, most: int | None) -> list[T]:
+    """The list is made in one step of the interpreter, since another thread may be adding."""
+    # An odd stride, so that it does not fall in with items that alternate.
+    stride = 1 if most is None or count <= most else -(-count // most) | 1
+    return list(itertools.islice(items, 0, None, stride))
+
+
 def _items(value: Any, most: int | None) -> Iterator[tuple[str, object, object]]:
-    """Each list is made in one step of the interpreter, since another thread may be adding."""
     kind = type(value)
     if issubclass(kind, dict):
-        pairs = list(itertools.islice(dict.items(value), most))
+        pairs = spread(dict.items(value), dict.__len__(value), most)
         yield from (("[{!r}]", key, item) for key, item in pairs)
         yield from ((".keys()", "", key) for key, _ in pairs)
     for base, step in _STEPS.items():
         if issubclass(kind, base):
-            items = list(itertools.islice(base.__iter__(value), most))
-            yield from ((step, index, item) for index, item in enumerate(items))
+            pairs = spread(enumerate(base.__iter__(value)), base.__len__(value), most)
+            yield from ((step, *each) for each in pairs)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype == object:
-        yield from ((".flat[{}]", *each) for each in enumerate(value.flat))
+        yield from (
+            (".flat[{}]", *each) for each in spread(enumerate(value.flat), value.size, most)
+        )
+    pandas: Any = sys.modules.get("pandas")
+    if kind is getattr(pandas, "DataFrame", None) or kind is getattr(pandas, "Series", None):
+        # Its arrays lie in compiled objects, which have no attributes to walk.
+        blocks = getattr(vars(value).get("_mgr"), "blocks", ())
+        yield from ((".values", "", block.values) for block in blocks)
 
 
 def _attributes(value: object, known: dict[int, Any]) -> Iterator[tuple[str, object, object]]:

@@ -13,6 +13,7 @@ from .._base import patching, private_names
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._diagnostics.epochs.account import ATTRIBUTE, Epochs
+from .._share.dataset import share_for_loader
 from . import registry
 from .receiver import BatchReceiver
 from .session import LoaderSession
@@ -53,9 +54,19 @@ def patch_init(original: Function) -> Function:
             # Of the original, only iter(sampler) can take long.
             Epochs(self, loader, began).note_sampler(began)
             if self._num_workers > 0:
+                _share_if_asked(self, loader)
                 registry.add(self)
 
     return __init__
+
+
+def _share_if_asked(iterator: Any, loader: Any) -> None:
+    try:
+        if runtime.settings().share:
+            iterator._dataset = share_for_loader(loader, iterator._dataset)
+    except BaseException:
+        iterator._shutdown = True  # it has no workers, and its finalizer must not look for them
+        raise
 
 
 @patch("loader", _BASE + "._reset")

@@ -7,7 +7,7 @@ and then the number of records, all as 64-bit integers.
 import array
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base import _core, sealed_files, shortages
 from .._base.descriptors import ReadableFile
@@ -31,7 +31,7 @@ def of(records: Iterable[bytes], kind: str) -> ReadableFile:
     return made
 
 
-def fill(file: ReadableFile, records: Iterable[bytes], kind: str) -> None:
+def fill(file: ReadableFile, records: Iterable[Any], kind: str) -> None:
     """Write the records and seal the file. If that fails, it is sealed empty.
 
     `kind` is the name of the public class, for the error.

@@ -2,12 +2,13 @@
 
 Its file has a record for each pair, with the encoded key and then the value's pickle, and one with
 the pickle of each new key. The last three records are the default's pickle, which may be empty, the
-offsets of the keys' pickles in order, and the hash table of csrc/bindings/keys.cpp.
+offsets of the keys' pickles in order, and the hash table of csrc/interpreter/keys.h.
 """
 
 import array
 import bisect
 import collections
+import functools
 import pickle
 import reprlib
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
@@ -73,7 +74,8 @@ class SharedDict(Mapping[K, V_co]):
         Raises:
             RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
         """
-        return _from_file(cls, ranks.build_once(build, _records_of, _NAME), populate=True)
+        load = functools.partial(_from_file, cls, populate=True)
+        return ranks.build_once(build, _records_of, load, f"{_NAME}.once_per_node")
 
     def __len__(self) -> int:
         return len(self._key_starts)
@@ -102,7 +104,7 @@ class SharedDict(Mapping[K, V_co]):
         return (loads(self._data[start:]) for start in self._key_starts[::-1])
 
     def items(self) -> ItemsView[K, V_co]:
-        return _Items(self)
+        return Items(self)
 
     def __repr__(self) -> str:
         count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
@@ -110,14 +112,17 @@ class SharedDict(Mapping[K, V_co]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The table is left out, so that a saved dict does not depend on how keys are hashed.
-        pickles = [self._pickle_at(start) for start in self._key_starts]
-        values = [self._pickle_at(self._find(key)) for key in self]
-        return _from_pickles, (type(self), pickles, values, bytes(self._default)), vars(self)
+        pickles = [*items.pack(map(self._pickle_at, self._key_starts))]
+        values = [*items.pack(map(self._pickle_at, map(self._find, self)))]
+        return _from_packed, (type(self), pickles, values, bytes(self._default)), vars(self)
 
     def _open(self, descriptor: ReadableFile, populate: bool) -> None:
         self._file = descriptor
         self._data, self._offsets = file.read(descriptor, populate)
-        default, key_starts, table, end = self._offsets[-4:]
+        self._locate(*self._offsets[-4:])
+
+    def _locate(self, default: int, key_starts: int, table: int, end: int) -> None:
+        """Takes the offsets of the last three records, and of their end."""
         self._default = self._data[default:key_starts]
         self._key_starts = self._data[key_starts:table].cast("Q")
         self._table = self._data[table:end]
@@ -132,7 +137,7 @@ class SharedDict(Mapping[K, V_co]):
         return bytes(self._data[start : self._offsets[bisect.bisect_right(self._offsets, start)]])
 
 
-class _Items(ItemsView[K, V_co]):
+class Items(ItemsView[K, V_co]):
     """The inherited test would take a missing key's default for its value."""
 
     def __init__(self, shared: Mapping[K, V_co]) -> None:
@@ -146,10 +151,11 @@ class _Items(ItemsView[K, V_co]):
 
 def _records_of(source: Any) -> Iterator[bytes]:
     pairs = source.items() if hasattr(source, "items") else source
-    return _records(_pickle_values(pairs), _default_of(source))
+    return records(_pickle_values(pairs), _default_of(source))
 
 
 def _pickle_values(pairs: Iterable[Any]) -> Iterator[tuple[object, bytes]]:
+    to_record = items.recorder(items.Reducers())
     for position, pair in enumerate(pairs):
         try:
             key, value = pair
@@ -158,19 +164,21 @@ def _pickle_values(pairs: Iterable[Any]) -> Iterator[tuple[object, bytes]]:
                 f"shmpool: a SharedDict is made from a mapping or from (key, value) pairs, and item"
                 f" {position} is {reprlib.repr(pair)}. For a list, use SharedList."
             ) from None
-        yield key, items.to_record(value, position, _NAME)
+        yield key, items.checked(to_record, value, position, _NAME)
 
 
 def _default_of(source: object) -> bytes:
     """The default is made once and stored, since its factory is often a lambda."""
-    if isinstance(source, SharedDict):
+    if isinstance(source, SharedDict) and not isinstance(source, dict):
         return bytes(source._default)
     if isinstance(source, collections.defaultdict) and source.default_factory is not None:
-        return items.to_record(source.default_factory(), "for missing keys", _NAME)
+        to_record = items.recorder(items.Reducers())
+        return items.checked(to_record, source.default_factory(), "for missing keys", _NAME)
     return pickle.dumps(0) if isinstance(source, collections.Counter) else b""
 
 
-def _records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[bytes]:
+def records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[bytes]:
+    """Those of a file, from each key and its value's pickle."""
     table, key_starts, offset = _core.KeyTableBuilder(), array.array("Q"), 0
     for key, value in pairs:
         encoded = table.add(key, offset) or table.add(keys.plain(key, storing=True), offset)
@@ -191,11 +199,21 @@ def _records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[
 
 
 def _from_pickles(
-    cls: type[SharedDict[Any, Any]], pickled_keys: list[bytes], values: list[bytes], default: bytes
+    cls: type[SharedDict[Any, Any]],
+    pickled_keys: Iterable[bytes],
+    values: Iterable[bytes],
+    default: bytes,
 ) -> SharedDict[Any, Any]:
     """Saved dicts refer to this function by name."""
-    records = _records(zip(map(loads, pickled_keys), values, strict=True), default)
-    return _from_file(cls, file.of(records, _NAME), populate=True)
+    pairs = zip(map(loads, pickled_keys), values, strict=True)
+    return _from_file(cls, file.of(records(pairs, default), _NAME), populate=True)
+
+
+def _from_packed(
+    cls: type[SharedDict[Any, Any]], pickled_keys: list[str], values: list[str], default: bytes
+) -> SharedDict[Any, Any]:
+    """Saved dicts refer to this function by name."""
+    return _from_pickles(cls, items.unpack(pickled_keys), items.unpack(values), default)
 
 
 def _from_file(

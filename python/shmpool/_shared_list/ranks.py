@@ -21,6 +21,7 @@ from .._base.descriptors import Identity, ReadableFile, reopen
 from . import file
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _POLL_SECONDS = 0.02
 
@@ -79,45 +80,59 @@ class _Group:
 
 
 def build_once(
-    build: Callable[[], T], to_records: Callable[[T], Iterable[bytes]], kind: str
-) -> ReadableFile:
-    """The work of ``once_per_node`` for the class named `kind`."""
+    build: Callable[[], T],
+    to_records: Callable[[T], Iterable[Any]],
+    load: Callable[[ReadableFile], R],
+    call: str,
+    alone: Callable[[T], R] | None = None,
+) -> R:
+    """The work of the public function named `call`. No rank returns until all have run `load`.
+
+    A job of one rank uses `alone`, if that is given, and needs no file.
+    """
     if not callable(build):
         raise TypeError(
-            f"shmpool: {kind}.once_per_node takes a function that returns the items, not a"
+            f"shmpool: {call} takes a function that returns the data, not a"
             f" {type(build).__name__}. Pass the function without calling it."
         )
 
-    def records() -> Iterator[bytes]:
+    def records() -> Iterator[Any]:
         yield from to_records(build())
 
-    are_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return _fill_once(records(), kind) if are_several else file.of(records(), kind)
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return _fill_once(records(), load, call)
+    return alone(build()) if alone else load(file.of(records(), _kind_of(call)))
 
 
-def _fill_once(records: Iterable[bytes], kind: str) -> ReadableFile:
-    """Return this machine's sealed file. Only its builder iterates over `records`."""
-    failed = f"shmpool could not finish {kind}.once_per_node"
+def _kind_of(call: str) -> str:
+    return call.rpartition(".")[0] or "dataset's copy"
+
+
+def _fill_once(records: Iterable[Any], load: Callable[[ReadableFile], R], call: str) -> R:
+    """Load this machine's sealed file. Only its builder iterates over `records`."""
+    failed = f"shmpool could not finish {call}"
     with contextlib.closing(_Group(failed)) as group:
         own = file.create()
         offer = _Offer(dist.get_rank(), _machine(), own.path, Identity.of(own.fd))
         builder = next(other for other in group.exchange(offer) if other.machine == offer.machine)
-        result: ReadableFile | None = own
+        found: ReadableFile | None = own
         try:
             if builder == offer:
-                file.fill(own, records, kind)
+                file.fill(own, records, _kind_of(call))
             else:
-                result = _wait_for(builder)
+                found = _wait_for(builder)
+            if found is not None and os.fstat(found.fd).st_size:  # or the builder has raised
+                result = load(found)
         except Exception:
             with contextlib.suppress(RuntimeError):  # this rank's own error says more
                 group.exchange(traceback.format_exc())
             raise
-        if result is None:
+        if found is None:
             # No exchange: children of the dead builder may be keeping its connections open.
             raise RuntimeError(
                 f"{failed}: rank {builder.rank} died while it was running build(). If it was"
-                " killed for lack of memory, make build() a generator, so that the items never"
-                " exist all at once."
+                " killed for lack of memory, fill a SharedList from a generator, so that the items"
+                " never exist all at once."
             )
         for rank, failure in enumerate(group.exchange("")):
             if failure:

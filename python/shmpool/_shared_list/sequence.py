@@ -1,5 +1,6 @@
 """The public class, and its two ways of being pickled: by handle and by value."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
@@ -61,7 +62,8 @@ class SharedList(Sequence[T_co]):
         Raises:
             RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
         """
-        return _from_file(cls, ranks.build_once(build, _records_of, _NAME), populate=True)
+        load = functools.partial(_from_file, cls, populate=True)
+        return ranks.build_once(build, _records_of, load, f"{_NAME}.once_per_node")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -97,7 +99,7 @@ class SharedList(Sequence[T_co]):
         return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_records, (type(self), list(map(bytes, self._records()))), vars(self)
+        return _from_packed, (type(self), [*items.pack(map(bytes, self._records()))]), vars(self)
 
     def _open(self, descriptor: ReadableFile, populate: bool) -> None:
         contents = file.read(descriptor, populate)
@@ -138,7 +140,8 @@ class SharedList(Sequence[T_co]):
 def _records_of(source: Iterable[object]) -> Iterator[bytes]:
     if (loss := _loss_in_iterating(source)) is not None:
         raise TypeError(f"shmpool: a SharedList of a {type(source).__name__} would hold {loss}.")
-    return (items.to_record(item, position, _NAME) for position, item in enumerate(source))
+    to_record = items.recorder(items.Reducers())
+    return (items.checked(to_record, item, place, _NAME) for place, item in enumerate(source))
 
 
 def _loss_in_iterating(source: object) -> str | None:
@@ -155,6 +158,11 @@ def _loss_in_iterating(source: object) -> str | None:
 def _from_records(cls: type[SharedList[Any]], records: Iterable[bytes]) -> SharedList[Any]:
     """Saved lists refer to this function by name."""
     return _from_file(cls, file.of(records, _NAME), populate=True)
+
+
+def _from_packed(cls: type[SharedList[Any]], texts: list[str]) -> SharedList[Any]:
+    """Saved lists refer to this function by name."""
+    return _from_records(cls, items.unpack(texts))
 
 
 def _from_file(

@@ -20,7 +20,7 @@ import shmpool
 from machines import GIB
 from ranks import inode, run_ranks
 from shmpool import SharedDict
-from support import MIB, ROOT, loader, unchanged
+from support import MIB, loader, unchanged
 
 Point = collections.namedtuple("Point", "x y")
 Level = enum.IntEnum("Level", {"HIGH": 7})
@@ -178,14 +178,15 @@ def test_one_rank_on_each_machine_builds(tmp_path):
     assert first == second and (first[:2], third[:2]) == ((0, []), (2, []))
 
 
-def test_lines_in_the_docs_leave_pycocotools_working(tmp_path):
+def test_share_leaves_pycocotools_working(tmp_path):
     coco_class = pytest.importorskip("pycocotools.coco").COCO
     annotations = [
-        {"id": n, "image_id": n % 3, "category_id": 1 + n % 2, "area": n, "iscrowd": 0}
-        for n in range(20)
+        {"id": n, "image_id": n % 300, "category_id": 1 + n % 2, "area": n, "iscrowd": 0}
+        | {"segmentation": [[n / side for side in range(1, 40)]]}
+        for n in range(3000)
     ]
     categories = [{"id": n, "name": str(n), "supercategory": ""} for n in (1, 2, 3)]
-    images = [{"id": n, "file_name": f"{n}.jpg"} for n in range(4)]
+    images = [{"id": n, "file_name": f"{n}.jpg"} for n in range(301)]
     path = tmp_path / "annotations.json"
     path.write_text(
         json.dumps({"images": images, "annotations": annotations, "categories": categories})
@@ -193,13 +194,11 @@ def test_lines_in_the_docs_leave_pycocotools_working(tmp_path):
 
     def answers(coco):
         return [
-            *(coco.loadAnns(coco.getAnnIds(image)) for image in range(4)),
+            *(coco.loadAnns(coco.getAnnIds(image)) for image in range(301)),
             *(coco.loadImgs(sorted(coco.getImgIds(catIds=[kind]))) for kind in (1, 3)),
             *(coco.getAnnIds(), coco.getAnnIds(catIds=[2]), coco.getCatIds(), list(coco.imgs)),
         ]
 
-    text = (ROOT / "docs/shared-list.md").read_text()
-    [lines] = [each for each in re.findall("```python\n(.*?)```", text, re.S) if "coco" in each]
-    coco = coco_class(path)
-    exec(lines, {"shmpool": shmpool, "coco": coco})
-    assert isinstance(coco.anns, SharedDict) and answers(coco) == answers(coco_class(path))
+    coco = shmpool.share(coco_class(path))
+    assert isinstance(coco.anns, SharedDict) and isinstance(coco.imgToAnns, SharedDict)
+    assert answers(coco) == answers(coco_class(path))

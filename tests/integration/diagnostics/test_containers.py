@@ -1,15 +1,13 @@
-"""The warnings about memory name a dataset's largest containers, and run none of its code."""
+"""What is said about memory names a dataset's largest containers, and runs none of its code."""
 
 import collections
 import types
 
-import pytest
 from torch.utils.data import ConcatDataset, Subset
 
-from forked import Warnings
-from machines import GIB
-from shmpool import SharedList
-from shmpool._diagnostics.memory import containers, copies
+from shmpool import share
+from shmpool._diagnostics.memory import containers
+from support import MIB
 
 
 class Slotted:
@@ -19,20 +17,27 @@ class Slotted:
         return 1
 
 
-def test_largest_containers_are_named_with_the_cure_that_fits():
-    coco = types.SimpleNamespace(anns=dict.fromkeys(range(100_000)), cats={1: "cat"})
-    coco.by_image = collections.defaultdict(list, dict.fromkeys(range(20_000)))
+def texts(mib):
+    return [f"{n:04000}" for n in range(mib * MIB // 4096)]
+
+
+def test_largest_containers_are_named_with_their_sizes():
+    coco = types.SimpleNamespace(anns=dict(enumerate(texts(20))), cats={1: "cat"})
+    coco.by_image = collections.defaultdict(list, enumerate(texts(5)))
     part = Slotted()
-    part.paths = ["a"] * 50_000
+    part.paths = texts(10)
     dataset = Subset(ConcatDataset([part]), range(1))
-    dataset.coco, dataset.again, dataset.smaller = coco, dataset, (0,) * 10_000
-    assert containers.describe(dataset) == (
-        "The dataset's largest containers:"
-        " `dataset.coco.anns`, a dict of 100,000 items: use `shmpool.SharedDict`;"
-        " `dataset.dataset.datasets[0].paths`, a list of 50,000 items: use `shmpool.SharedList`;"
-        " `dataset.coco.by_image`, a dict of 20,000 items: use `shmpool.SharedDict`."
-    )
-    assert containers.describe(types.SimpleNamespace(cured=SharedList(range(20_000)))) == ""
+    dataset.coco, dataset.again, dataset.smaller = coco, dataset, tuple(texts(2))
+    found = containers.find(dataset)
+    assert [(round(size / MIB), path) for size, path in found] == [
+        (20, "dataset.coco.anns"),
+        (10, "dataset.dataset.datasets[0].paths"),
+        (5, "dataset.coco.by_image"),
+        (2, "dataset.smaller"),
+    ]
+    words = containers.describe(found)
+    assert "`dataset.coco.anns` (about 20" in words and "shmpool.share(dataset)" in words
+    assert containers.find(share(dataset)) == [] == containers.find(texts(10))
 
 
 def test_looking_runs_none_of_the_programs_code():
@@ -44,24 +49,13 @@ def test_looking_runs_none_of_the_programs_code():
 
     hooks = ["__len__", "__iter__", "__getattribute__", "__repr__", "__hash__", "__eq__", "items"]
     meta = type("Meta", (type,), dict.fromkeys(["__getattribute__", "__eq__", "__hash__"], note))
-    members = dict.fromkeys(hooks, note) | {"__class__": property(note), "lazy": property(note)}
+    members = dict.fromkeys([*hooks, "__sizeof__"], note)
+    members |= {"__class__": property(note), "lazy": property(note)}
     nosy_list, nosy_dict = meta("List", (list,), members), meta("Dict", (dict,), members)
     hidden = meta("Hidden", (), members | {"__dict__": property(note)})()
     dataset = meta("Dataset", (), members)()
-    dataset.parts = nosy_dict({"train": nosy_list(range(30_000)), hidden: hidden})
+    train = nosy_list(nosy_list([text, hidden]) for text in texts(20))
+    dataset.parts = nosy_dict({"train": train, hidden: hidden})
     calls.clear()
-    assert "`dataset.parts['train']`, a list of 30,000 items" in containers.describe(dataset)
+    assert [path for _, path in containers.find(dataset)] == ["dataset.parts['train']"]
     assert calls == []
-
-
-@pytest.mark.usefixtures("no_pool_yet")
-@pytest.mark.parametrize(("left", "warnings"), [(40 * GIB, 0), (2 * GIB, 1)])
-def test_copies_in_spawned_workers_are_warned_of_if_they_take_much_of_the_room(
-    machine, left, warnings
-):
-    machine.host(64 * GIB, left)
-    dataset = types.SimpleNamespace(paths=["a"] * 50_000)
-    with Warnings() as seen:
-        for _ in range(2):
-            copies.warn_if_large(dataset, [GIB] * 4)
-    assert len(seen.containing("4 GiB")) == len(seen.containing("`dataset.paths`")) == warnings

@@ -1,122 +1,183 @@
-"""Workers whose private memory keeps growing are warned of once, and healthy ones never."""
+"""A job whose memory is heading for its limit is warned once, and a level one never.
 
+The memory is really taken. A thread adds up the job's processes, as a cgroup of 1 GiB would.
+"""
+
+import contextlib
 import os
-import shutil
+import threading
 import time
 
-import numpy as np
+import psutil
 import pytest
 import torch
 
 import shmpool
 from forked import Warnings, fork, in_fork
-from support import MIB, call, items
+from machines import GIB, Machine
+from shmpool._base import _core, log
+from shmpool._base.runtime import runtime
+from support import MIB, Made, loader
 
-GROWING = "private memory keeps growing"
-RECORDS = []
+HEADING = "heading for its limit"
+STEPS = 150
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
 
-def leak(kept, _):
-    kept.append(b"x" * (4 * MIB))
+def charge(machine, trainer, headroom, least):
+    """Keep the made-up cgroup up to date, from outside the trainer."""
+    first = None
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while True:
+            pids = [trainer.pid, *(each.pid for each in trainer.children())]
+            used = sum(_core.private_bytes(pid) for pid in pids)
+            first = first or used
+            machine.group(GIB, GIB - headroom + used - first)
+            least.append(headroom - used + first)
+            time.sleep(0.1)
 
 
-def leak_tensors(kept, _):
-    kept.append(torch.ones(4 * MIB, dtype=torch.uint8))
+class Job(Made):
+    def __init__(self, work):
+        super().__init__(None, STEPS)
+        self.work, self.kept = work, []
+        self.texts = [f"{n:04000}" for n in range(STEPS * 250 * (work is read_the_dataset))]
 
-
-def load_a_table_once(kept, index):
-    if index == 0:
-        kept.append(b"x" * (300 * MIB))
-    kept[1:] = [torch.ones((1 + index * 7 % 8) * MIB, dtype=torch.uint8)]
-
-
-def meet_a_huge_sample_now_and_then(kept, index):
-    """Each is larger than the last, so a worker that kept their memory would keep growing."""
-    count = 3 + index // 5 if index % 20 == 10 else 1
-    pieces = [b"x" * (15 * MIB) for _ in range(count)]
-    kept[:] = [len(pieces)]
-
-
-def fill_the_pool(*_):
-    """The trainer keeps these, so the worker touches ever more shared pages but no private ones."""
-    return torch.ones(2 * MIB, dtype=torch.uint8)
-
-
-def read_a_list(_, index):
-    """Reading an object writes to its count of references, which copies its page."""
-    time.sleep(0.12)  # Copies show once in each pass over a worker's pages, which takes seconds.
-    return sum(map(len, RECORDS[index * 1000 : (index + 1) * 1000]))
-
-
-def warnings_in_a_job_that_does(work, batches, diagnose):
-    def make(index):
+    def __getitem__(self, index):
         time.sleep(0.04)
-        return index, work(kept, index)
+        self.work(self, index)
+        return index
 
-    kept = []
-    if work is read_a_list:
-        RECORDS.extend(b"x" * (4000 + number % 2) for number in range(1000 * batches))
+
+def leak(job, _):
+    job.kept.append(b"x" * MIB)
+
+
+def leak_small_tensors(job, _):
+    job.kept += [torch.ones(1000) for _ in range(230)]
+
+
+def read_the_dataset(job, index):
+    """Reading an object writes to its count of references, which copies its page."""
+    return sum(len(each) for each in job.texts[index * 250 : (index + 1) * 250])
+
+
+def load_a_table_once(job, index):
+    if index == 20:
+        job.kept.append(b"x" * (150 * MIB))
+
+
+def come_and_go(job, index):
+    job.kept[:] = [b"x" * (index % 20 * 7 * MIB)]
+
+
+def rest(*_):
+    pass
+
+
+def run(folder, work, in_trainer, headroom, diagnose="on"):
+    """Return the warnings, and the headroom that was left at each."""
+    (machine := Machine(folder)).join(2)
+    machine.group(GIB, GIB - headroom)
+    runtime.headroom, job, left, found = machine.memory, Job(work), [], []
     os.environ["SHMPOOL_DIAGNOSE"] = diagnose
     shmpool.enable(size="4MiB")
+    batches = iter(loader(job, None, num_workers=1, multiprocessing_context="fork"))
+    threading.Thread(
+        target=charge, args=(machine, psutil.Process(), headroom, left), daemon=True
+    ).start()
     with Warnings() as warnings:
-        received = list(items(make, batches))
-    assert [index for index, _ in received] == list(range(batches))
-    return warnings.containing(GROWING)
+        for index in batches:
+            in_trainer(job, index)
+            found += [(each, left[-1]) for each in warnings.containing(HEADING)[len(found) :]]
+    assert index == STEPS - 1
+    return found
 
 
-def side_by_side(cases, batches):
-    """Each job mostly waits, so they run at once. A case is (work, diagnose, warnings)."""
-
-    def start(work, diagnose, expected):
-        def one():
-            found = warnings_in_a_job_that_does(work, batches, diagnose)
-            assert len(found) == expected, (work.__name__, diagnose, found)
-            assert all("leak" in each and "SharedList" in each and "iB" in each for each in found)
-
-        return fork(one)
+def side_by_side(tmp_path, checks):
+    """Each job mostly waits, so they run at once."""
 
     def job():
-        pids = [start(*case) for case in cases]
-        assert [os.waitpid(pid, 0)[1] for pid in pids] == [0] * len(cases)
+        pids = [fork(lambda c=check: c(tmp_path / c.__name__)) for check in checks]
+        assert [os.waitpid(pid, 0)[1] for pid in pids] == [0] * len(checks)
 
     in_fork(job, seconds=150)
 
 
-def test_leak_is_warned_of_once_and_a_healthy_job_is_not():
-    side_by_side(
-        [(leak, "on", 1), (load_a_table_once, "on", 0), (meet_a_huge_sample_now_and_then, "on", 0)],
-        150,
-    )
+def copies(folder):
+    [(words, left)] = run(folder, read_the_dataset, rest, 160 * MIB + GIB // 10)
+    assert "growth is in the workers" in words and left > 0
+    assert "`dataset.texts`" in words and "shmpool.share(dataset)" in words
+
+
+def workers_leak(folder):
+    [(words, left)] = run(folder, leak_small_tensors, rest, 180 * MIB)
+    assert "growth is in the workers" in words and "leaks" in words and "share" not in words
+    assert left > 50 * MIB
+
+
+def trainer_leaks(folder):
+    [(words, left)] = run(folder, rest, leak, 180 * MIB)
+    assert "growth is in the trainer" in words and "num_workers" not in words and left > 50 * MIB
+
+
+def one_step(folder):
+    assert run(folder, load_a_table_once, rest, 300 * MIB) == []
+
+
+def far_from_the_limit(folder):
+    assert run(folder, leak, rest, 900 * MIB) == []
+
+
+def level_near_the_limit(folder):
+    assert run(folder, rest, rest, 80 * MIB) == []
+
+
+def up_and_down(folder):
+    assert run(folder, come_and_go, rest, 400 * MIB) == []
+
+
+def diagnosis_off(folder):
+    assert run(folder, leak, rest, 180 * MIB, diagnose="off") == []
+
+
+def fast_leak(folder):
+    def leak_fast(job, _):
+        job.kept.append(b"x" * (4 * MIB))
+
+    [(_, left)] = run(folder, leak_fast, rest, 720 * MIB)
+    assert left > GIB // 10  # before the last tenth, by its course alone
+
+
+def test_growth_is_warned_of_once_with_who_grew_and_the_cure(tmp_path):
+    side_by_side(tmp_path, [workers_leak, trainer_leaks, one_step, level_near_the_limit])
 
 
 @pytest.mark.long
+def test_only_a_job_that_is_heading_for_its_limit_is_warned(tmp_path):
+    side_by_side(tmp_path, [copies, fast_leak, far_from_the_limit, up_and_down, diagnosis_off])
+
+
+class Texts(Made):
+    def __init__(self):
+        super().__init__(None, 40)
+        self.texts = [f"{n:04000}" for n in range(16_000)]
+
+    def __getitem__(self, index):
+        time.sleep(0.04)
+        return sum(len(each) for each in self.texts[index::4])
+
+
 @pytest.mark.parametrize(
-    "case",
-    [(leak_tensors, "on", 1), (leak, "off", 0), (fill_the_pool, "on", 0), (read_a_list, "on", 1)],
-    ids=["tensors", "diagnosis_off", "shared_pages", "copied_dataset"],
+    ("method", "is_shared"),
+    [("fork", False), ("fork", True), pytest.param("forkserver", False, marks=pytest.mark.long)],
 )
-def test_only_private_growth_is_warned_of_and_only_with_diagnosis_on(case):
-    side_by_side([case], 300)
-
-
-def count_warnings_of_a_reader_and_of_a_leak(path):
-    def read_rows(_, index):
-        return int(rows[index, ::4096].sum())
-
-    rows = np.memmap(path, np.uint8, "r").reshape(-1, 4 * MIB)
-    for work, batches in ((read_rows, len(rows)), (leak, 300)):
-        print(len(warnings_in_a_job_that_does(work, batches, "on")), flush=True)
-
-
-@pytest.mark.long
-@pytest.mark.timeout(300)
-@pytest.mark.skipif(not shutil.which("runsc"), reason="gVisor's runsc is not installed")
-def test_under_gvisor_reading_a_memmap_is_no_leak(tmp_path):
-    (path := tmp_path / "rows").touch()
-    os.truncate(path, 600 * MIB)
-    options = [f"--root={tmp_path}", "--network=none", "--ignore-cgroups", "--rootless"]
-    within = [shutil.which("runsc"), *options, "do"]
-    out, _ = call(count_warnings_of_a_reader_and_of_a_leak, str(path), within=within, timeout=280)
-    assert out.split() == ["0", "1"]
+def test_log_names_share_whatever_the_headroom(monkeypatch, method, is_shared):
+    monkeypatch.setenv("SHMPOOL_LOG", "1")
+    monkeypatch.setattr(log, "info", lambda text, *_: lines.append(text))
+    lines, dataset = [], Texts()
+    shmpool.enable()
+    dataset = shmpool.share(dataset) if is_shared else dataset
+    list(loader(dataset, None, num_workers=1, multiprocessing_context=method))
+    assert sum("shmpool.share(dataset)" in line for line in lines) == (not is_shared)

@@ -35,6 +35,8 @@ def test_public_names_are_the_documented_ones():
         "SharedDict",
         "EpochReport",
         "epoch_report",
+        "share",
+        "once_per_node",
     }
     assert all(getattr(shmpool, name).__doc__ for name in shmpool.__all__)
 
@@ -59,6 +61,8 @@ def test_functions_keep_their_signatures():
 
     assert signature(shmpool.enable) == "(size=None, max_size=None, directory=None)"
     assert signature(shmpool.empty) == "(*size, **options)"
+    assert signature(shmpool.share) == "(dataset, skip=())"
+    assert signature(shmpool.once_per_node) == "(build, skip=())"
     assert set(map(signature, (shmpool.disable, shmpool.stats, shmpool.trim))) == {"()"}
 
 

@@ -125,5 +125,38 @@ def leak_in_a_worker():
 def test_oom_kill_is_foretold_once_and_then_explained():
     out, err = limited(leak_in_a_worker)
     assert err.count("of the cgroup's memory limit of 1 GiB is in use") == 1
+    assert "Most of the growth is in the workers" in err and "shmpool.share" not in err
     assert out.startswith("DataLoader worker (pid") and "oom_kill count rose by 1" in out
     assert "limit is 1 GiB" in out and "belongs to the workers" in out
+
+
+class Annotations:
+    """About 190 MiB of Python objects."""
+
+    def __init__(self):
+        self.records = [[n / side for side in range(1, 100)] for n in range(48_000)]
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        return sum(self.records[index])
+
+
+def read_annotations_with_eight_workers():
+    batches = loader(Annotations(), 64, shuffle=True, num_workers=8, timeout=0)
+    print(round(sum(batch.sum().item() for _ in range(2) for batch in batches) / 1e6))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_job_that_stock_gets_killed_in_is_warned_and_finishes_when_shared():
+    job = read_annotations_with_eight_workers
+    out, err = limited(job, status=None)
+    assert out == "" and "shmpool" not in err
+    out, err = limited(job, status=None, env={"SHMPOOL": "1"})
+    assert out == "" and err.count("heading for its limit") == 1
+    assert "growth is in the workers" in err and "`dataset.records`" in err
+    total = 2 * sum(range(48_000)) * sum(1 / side for side in range(1, 100))
+    shared = limited(job, env={"SHMPOOL": "1", "SHMPOOL_SHARE": "1"})
+    assert shared == (f"{round(total / 1e6)}\n", "")

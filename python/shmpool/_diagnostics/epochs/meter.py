@@ -69,7 +69,6 @@ class WorkerMeter:
             self._uncopied,
             self._copied,
             self._pickled,
-            reader.grown,
             reader.packed,
             self._warmup,
             self._outliers,

@@ -6,7 +6,6 @@ So nothing interrupts the dataset, an idle worker costs nothing, and the trainer
 import marshal
 import mmap
 import os
-import re
 import resource
 import threading
 import time
@@ -23,7 +22,6 @@ _BUDGET = 1 / 400  # of a worker's time, for each of the three kinds of reading
 _FIRST_FOOTPRINT = 32 << 20  # until a worker has touched this much, its page faults say enough
 _LONGEST_STEP = _MILLISECOND // 5
 _LONGEST_PAUSE = 1000 * _MILLISECOND  # under gVisor a step is slow, and a leak must still show
-_ANONYMOUS = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw.p \S+ \S+ 0\b", re.MULTILINE)
 
 
 class Vitals(NamedTuple):
@@ -56,12 +54,9 @@ class VitalsReader:
         self._reads_cores = settings.diagnose or settings.log  # the log's advice needs them
         self._vitals = Vitals()
         self.packed = marshal.dumps(())
-        self.grown = 0  # bytes of private memory, since its footprint was first taken
-        self._last_grown = 0
         self.due = self._cores_due = self._memory_due = self._began = 0
         self._first_peak = self._touched = 0
         self._memory = _core.PrivateMemory()
-        self._first_addresses = 0
         self._quota: cores.Quota | None = None
         self._throttled_before = 0
         self._cpu_before = 0.0, 0.0
@@ -142,25 +137,8 @@ class VitalsReader:
         """Each call takes one short step, so that no batch is held up for long."""
         began, is_routine = time.thread_time_ns(), self._has_footprint()
         self._memory.advance(_LONGEST_STEP)
-        grown = self._memory.grown
-        if (addresses := _addresses_unless_pagemap()) is not None:
-            self._first_addresses = self._first_addresses or addresses
-            grown = min(grown, addresses - self._first_addresses)
-        # What one unusually large sample has left behind is gone by the next reading.
-        self.grown, self._last_grown = min(self._last_grown, grown), grown
         pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
         self._memory_due = now + min(int(pause), _LONGEST_PAUSE)
-
-
-def _addresses_unless_pagemap() -> int | None:
-    """The size of the writable mappings that have no file, where the kernel has no pagemap.
-
-    gVisor counts a mapped file's pages as private. But unlike a leak, reading one maps nothing new.
-    """
-    if os.path.exists("/proc/self/pagemap"):
-        return None
-    ranges = _ANONYMOUS.findall(proc.read("/proc/self/maps"))
-    return sum(int(end, 16) - int(start, 16) for start, end in ranges)
 
 
 def _schedules() -> dict[int, list[int]]:

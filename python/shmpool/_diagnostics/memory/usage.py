@@ -1,52 +1,98 @@
-"""Who is using the memory, and the remedy that fits the largest user."""
+"""Who is using the memory, and the remedy that fits the largest user, or the one that grew most."""
 
+import mmap
 import os
+from typing import NamedTuple
 
 from ..._base import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
 from ..._base.runtime import runtime
+from .. import proc
 from . import containers
 
-COPIED_DATASET = (
-    "A large list or dict is copied into each worker as it is read; a shmpool.SharedList or"
-    " SharedDict, a numpy array or a tensor is not."
-)
 _LARGE_DATA = "Look for data that it loads whole, and for lists that grow with every step."
-_OTHERS = "They share this limit; other ranks count among them."
+_OTHERS = (
+    "They share this limit, and other ranks count among them. If each rank builds the dataset, use"
+    " shmpool.once_per_node(build)."
+)
+
+
+class Shares(NamedTuple):
+    """In bytes. The trainer's and the workers' are their private memory."""
+
+    pool: int
+    trainer: int
+    workers: int
+    others: int
+
+
+def shares_before_workers(room: _core.MemoryLimit) -> Shares:
+    """It takes no time however large the trainer is, and so counts pages that it has inherited."""
+    _, resident, shared, *_ = proc.numbers("/proc/self/statm") or (0, 0, 0)
+    return _with_others(room, (resident - shared) * mmap.PAGESIZE, 0)
 
 
 def describe(
     room: _core.MemoryLimit, pids: list[int], after_kill: bool, dataset: object = None
 ) -> str:
     """`pids` are the workers of this process's loaders, or with no dataset a Pool's processes."""
-    of_loader = dataset is not None
-    pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
-    pool = sum(each.stats().reserved_bytes for each in pools)
-    trainer = _core.private_bytes(os.getpid())
     workers = [size for pid in pids if (size := _core.private_bytes(pid))]
-    others = max(0, room.limit - room.available - pool - trainer - sum(workers))
+    shares = _with_others(room, _core.private_bytes(os.getpid()), sum(workers))
     # Memory was full when the kill came, so what is free now was the dead worker's.
     freed = room.available if after_kill else 0
-    parent = "the trainer" if of_loader else "the parent"
-    fewer = (
-        f"Lower num_workers, and look for what the dataset caches or leaks. {COPIED_DATASET}"
-        if of_loader
-        else "Use fewer processes or smaller tasks; maxtasksperchild ends a leak."
-    )
-    shares = [
-        (pool, "the pool", f"{KEEP_CLONES} {PREFETCH_LESS}" if of_loader else KEEP_CLONES),
-        (trainer, parent, _LARGE_DATA),
-        (sum(workers) + freed, "the workers", fewer),
-        (others, "other processes", _OTHERS),
-    ]
-    _, largest, remedy = max(shares)
-    if of_loader and largest == "the workers":
-        remedy = f"{remedy} {containers.describe(dataset)}".rstrip()
+    largest, remedy = _largest(shares._replace(workers=shares.workers + freed), dataset)
     return (
-        f"The pool has {amount(pool)}. Private memory: {parent} {amount(trainer)},"
-        f" {len(workers)} {'surviving ' if after_kill else ''}worker(s) {amount(sum(workers))},"
-        f" other processes and the kernel {amount(others)}."
+        f"The pool has {amount(shares.pool)}. Private memory: {_parent(dataset)}"
+        f" {amount(shares.trainer)}, {len(workers)} {'surviving ' if after_kill else ''}worker(s)"
+        f" {amount(shares.workers)}, other processes and the kernel {amount(shares.others)}."
         + (f" The kill freed about {amount(freed)}." if after_kill else "")
         + f"\nThe largest share belongs to {largest}. {remedy}"
-        f" Or {RAISE_MEMORY_LIMIT}; --shm-size does not help."
     )
+
+
+def describe_growth(
+    room: _core.MemoryLimit, pids: list[int], before: Shares, dataset: object
+) -> str:
+    trainer = shares_before_workers(room).trainer
+    now = _with_others(room, trainer, sum(map(_core.private_bytes, pids)))
+    grown = Shares(*(max(0, after - first) for after, first in zip(now, before, strict=True)))
+    largest, remedy = _largest(grown, dataset)
+    return (
+        f"Since the first loader started, the trainer has grown by {amount(grown.trainer)},"
+        f" {len(pids)} worker(s) by {amount(grown.workers)}, the pool by {amount(grown.pool)}, and"
+        f" other processes by {amount(grown.others)}.\nMost of the growth is in {largest}. {remedy}"
+    )
+
+
+def _with_others(room: _core.MemoryLimit, trainer: int, workers: int) -> Shares:
+    pools = filter(None, (runtime.batch_pool, runtime.sharing_pool))
+    pool = sum(each.stats().reserved_bytes for each in pools)
+    others = room.limit - room.available - pool - trainer - workers
+    return Shares(pool, trainer, workers, max(0, others))
+
+
+def _parent(dataset: object) -> str:
+    return "the parent" if dataset is None else "the trainer"
+
+
+def _largest(shares: Shares, dataset: object) -> tuple[str, str]:
+    """Its name, and the remedy."""
+    largest = max(shares)
+    if largest == shares.workers:
+        name, remedy = "the workers", _remedy_for_workers(dataset)
+    elif largest == shares.trainer:
+        name, remedy = _parent(dataset), _LARGE_DATA
+    elif largest == shares.pool:
+        name = "the pool"
+        remedy = KEEP_CLONES if dataset is None else f"{KEEP_CLONES} {PREFETCH_LESS}"
+    else:
+        name, remedy = "other processes", _OTHERS
+    return name, f"{remedy} Or {RAISE_MEMORY_LIMIT}; --shm-size does not help."
+
+
+def _remedy_for_workers(dataset: object) -> str:
+    if dataset is None:
+        return "Use fewer processes or smaller tasks; maxtasksperchild ends a leak."
+    found = containers.find(dataset)
+    fewer = "Lower num_workers, and look for what the dataset caches or leaks for each sample."
+    return f"{containers.describe(found)} {fewer}" if found else fewer

@@ -1,0 +1,186 @@
+"""`once_per_node`: one rank shares its dataset and pickles it, and every rank loads that pickle.
+
+Containers go by descriptor. The bytes of arrays and tensors are records of the pickle's file, which
+each rank maps privately, and the pickle is its last record.
+"""
+
+import ctypes
+import io
+import mmap
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+
+from .._base import _core
+from .._base.descriptors import Identity, ReadableFile, reopen
+from .._shared_list import file, ranks
+from .._shared_list.mapping import SharedDict
+from .._shared_list.sequence import SharedList
+from .dataset import give_memory_back, share
+from .stand_ins import StandIn
+
+T = TypeVar("T")
+Array = np.ndarray[Any, Any]
+
+_LEAST_MAPPED = 4096
+_ALIGNMENT = 64
+
+
+def once_per_node(build: Callable[[], T], skip: Iterable[str] = ()) -> T:
+    """Run ``build()`` in one rank on each machine, and give every rank there the dataset.
+
+    Its large containers, arrays and tensors are one copy. The containers are read-only, as after
+    ``share(dataset, skip)``, and a rank's writes to an array or a tensor stay its own. Every rank
+    of the default process group must call this. Without a group it is ``share(build(), skip)``.
+
+    Raises:
+        RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
+        OutOfSharedMemoryError: The copy does not fit.
+        pickle.PicklingError: The dataset cannot be pickled.
+    """
+    offered: list[ReadableFile] = []  # the others open them here, until the call returns
+
+    def to_records(dataset: T) -> Iterator[Any]:
+        return _records_of(share(dataset, skip), offered)
+
+    made = ranks.build_once(build, to_records, _load, "once_per_node", lambda it: share(it, skip))
+    give_memory_back()
+    return made
+
+
+def _records_of(dataset: object, offered: list[ReadableFile]) -> Iterator[Any]:
+    """Each buffer's record is followed by one of padding."""
+    pickled, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(pickled, buffers, offered)
+    try:
+        pickler.dump(dataset)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise pickle.PicklingError(
+            f"shmpool.once_per_node could not pickle the dataset for the other ranks: {error}."
+            " Leave that part out in build(), and set it on the dataset that the call returns."
+        ) from error
+    for buffer in buffers:
+        yield buffer
+        yield bytes(-buffer.raw().nbytes % _ALIGNMENT)
+    yield pickled.getvalue()
+
+
+def _load(found: ReadableFile) -> Any:
+    data, offsets = file.read(found, populate=False)
+    own = memoryview(_core.PrivateMapping(found.fd, 0, len(data), writable=True))
+    buffers = (own[offsets[at] : offsets[at + 1]] for at in range(0, len(offsets) - 2, 2))
+    return pickle.loads(data[offsets[-2] :], buffers=buffers)
+
+
+class _Pickler(pickle.Pickler):
+    """Stores the memory under the views once, so that they are still views of the same memory."""
+
+    def __init__(
+        self, output: io.BytesIO, buffers: list[pickle.PickleBuffer], offered: list[ReadableFile]
+    ) -> None:
+        super().__init__(output, 5, buffer_callback=buffers.append)
+        self._offered = offered
+        self._memory: dict[tuple[int, int], _Memory] = {}
+        self._storages: dict[_Memory, _Storage] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, StandIn):
+            return value.by_handle()
+        if issubclass(kind, SharedList | SharedDict):
+            return ForkingPickler._extra_reducers[kind](value)  # type: ignore[attr-defined]
+        if kind is ReadableFile:
+            self._offered.append(value)
+            return _reopen, (value.path, Identity.of(value.fd))
+        if kind is np.ndarray or kind is np.memmap:
+            return self._reduce_array(value)
+        if kind is torch.TypedStorage:
+            return self._reduce_storage(value._untyped_storage, value.dtype)
+        if kind is torch.UntypedStorage:
+            return self._reduce_storage(value, torch.uint8)
+        return NotImplemented
+
+    def _reduce_array(self, array: Array) -> Any:
+        whole, owner = array, array.base
+        while owner is not None:  # as_strided puts an object of another class between two arrays
+            whole = owner if isinstance(owner, np.ndarray) else whole
+            owner = getattr(owner, "base", None)
+        is_dense = whole.transpose(np.argsort(whole.strides)[::-1]).flags.c_contiguous
+        if whole.nbytes < _LEAST_MAPPED or array.dtype.hasobject or not is_dense:
+            return NotImplemented
+        start = whole.ctypes.data
+        memory = self._memory_at(start, whole.nbytes, whole)
+        form = array.shape, array.dtype, array.ctypes.data - start, array.strides
+        return _load_array, (type(array), memory, *form, array.flags.writeable)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        if storage.device.type != "cpu" or not storage.nbytes():
+            return NotImplemented
+        memory = self._memory_at(storage.data_ptr(), storage.nbytes(), storage)
+        once = self._storages.setdefault(memory, _Storage(memory, storage.is_shared()))
+        return _with_dtype, (once, dtype)
+
+    def _memory_at(self, start: int, size: int, owner: object) -> "_Memory":
+        return self._memory.setdefault((start, size), _Memory(start, size, owner))
+
+
+class _Memory:
+    """Is loaded as an array of bytes."""
+
+    def __init__(self, start: int, size: int, owner: Any) -> None:
+        self._start, self._size, self._owner = start, size, owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        owner = self._owner
+        is_of_a_file = isinstance(owner, np.memmap) and isinstance(
+            cast(object, owner.base), mmap.mmap
+        )
+        if is_of_a_file and owner.filename and owner.mode != "c":
+            mode = "r" if owner.mode == "r" else "r+"
+            return np.memmap, (owner.filename, "u1", mode, owner.offset, (self._size,))
+        view = (ctypes.c_char * self._size).from_address(self._start)
+        return np.frombuffer, (pickle.PickleBuffer(view), "u1")
+
+
+class _Storage(NamedTuple):
+    memory: _Memory
+    is_shared: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_storage, tuple(self)
+
+
+def _reopen(path: str, identity: Identity) -> ReadableFile:
+    if (found := reopen(path, identity)) is None:
+        raise RuntimeError("shmpool could not finish once_per_node: the rank that built has died.")
+    return found
+
+
+def _load_array(
+    kind: type[Array],
+    memory: Array,
+    shape: Any,
+    dtype: Any,
+    start: int,
+    strides: Any,
+    writable: bool,
+) -> Array:
+    array = np.ndarray.__new__(kind, shape, dtype, memory, start, strides)
+    array.flags.writeable = writable
+    return array
+
+
+def _load_storage(memory: Array, is_shared: bool) -> Any:
+    """A shared storage is how a trainer talks to its workers, so each rank gets one of its own."""
+    storage = torch.from_numpy(memory).untyped_storage()
+    if is_shared or len(memory) < _LEAST_MAPPED:
+        storage = storage.clone()
+    return storage.share_memory_() if is_shared else storage
+
+
+def _with_dtype(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

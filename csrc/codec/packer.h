@@ -160,6 +160,8 @@ class Packer : public std::enable_shared_from_this<Packer> {
 
   const Rules& rules_;
   py::handle tensor_type_;
+  // The latest class that the codec has nothing to do for. A long list often has only one.
+  PyTypeObject* left_to_itself_ = nullptr;
   py::object offered_;    // the one buffer whose owner is known not to mind arriving as a view
   size_t views_met_ = 0;  // by the pickler
   uint64_t own_bytes_ = 0;

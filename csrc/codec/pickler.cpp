@@ -7,8 +7,9 @@ namespace {
 
 py::handle make_pickler, count_weak_references, block_type;
 
-bool is_native(PyTypeObject* type) {
-  return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0;
+bool is_arrows_buffer(PyTypeObject* type) {
+  return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0 &&
+         native_base(type, "pyarrow.lib.Buffer") != nullptr;
 }
 
 bool is_watched(py::handle object) {
@@ -105,6 +106,7 @@ py::object Packer::reduce(py::handle object) {
   const bool is_class = PyType_Check(object.ptr());
   // A weak reference may have a callback, which is a finalizer.
   if (rules_.for_batch && !met_user_code && !is_class && is_watched(object)) before_user_code();
+  if (type == left_to_itself_) return reduce_ex.call(object, types.default_protocol);
   const auto as_view = [&] { return py::make_tuple(types.same, py::make_tuple(types.token)); };
   if (as_object(type).is(tensor_type_) && add_tensor(object)) return as_view();
   if (as_object(type).is(block_type)) {
@@ -124,15 +126,17 @@ py::object Packer::reduce(py::handle object) {
   }
   if (rules_.for_batch && (has_hooks || reducer))
     return rules_.reduce_by_program(destination, self(), object);
-  return reducer ? reducer(object) : reduce_ex.call(object, types.default_protocol);
+  if (reducer) return reducer(object);
+  if (!types.plug_in_of(type) && array_base(type) == nullptr && !is_arrows_buffer(type))
+    left_to_itself_ = type;
+  return reduce_ex.call(object, types.default_protocol);
 }
 
 // Null leaves the object to reduce itself, here and in reduce_array().
 py::object Packer::reduce_value(py::handle object) {
   PyTypeObject* type = Py_TYPE(object.ptr());
   if (array_base(type) != nullptr) return reduce_array(object);
-  const bool is_arrows = is_native(type) && native_base(type, "pyarrow.lib.Buffer") != nullptr;
-  return is_arrows ? reduce_to_buffer(object) : py::object();
+  return is_arrows_buffer(type) ? reduce_to_buffer(object) : py::object();
 }
 
 py::object Packer::reduce_array(py::handle array) {

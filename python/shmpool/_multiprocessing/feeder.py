@@ -89,7 +89,9 @@ class _Feeder:
         self._short_since: float | None = None  # when waiting for room ceased to be of any use
 
     def dumps(self, item: Any) -> Any:
-        self._begin_encoding()
+        self.is_encoding = True
+        if self.must_halt:
+            self._halt()
         try:
             if not items.may_replace(_queues._ForkingPickler):
                 return _queues._ForkingPickler.dumps(item)
@@ -116,11 +118,9 @@ class _Feeder:
         self._written += _FRAME + len(message)
         self._send_bytes(message)
 
-    def _begin_encoding(self) -> None:
-        self.is_encoding = True
-        if self.must_halt:
-            self.is_encoding = False
-            threading.Event().wait()
+    def _halt(self) -> None:
+        self.is_encoding = False
+        threading.Event().wait()
 
     def _commit(self, encoded: EncodedItem) -> bytes:
         if isinstance(self._writer, connection.Connection):
@@ -164,7 +164,8 @@ class _Feeder:
         elif time.monotonic() - self._short_since > _GRACE:
             return False
         time.sleep(0.005)
-        self._begin_encoding()
+        if self.must_halt:
+            self._halt()
         return True
 
     def _has_memory_in_the_pipe(self) -> bool:

@@ -11,14 +11,15 @@ import socket
 import sys
 import termios
 from collections.abc import Callable
-from multiprocessing import connection, queues
+from multiprocessing import connection
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from .._base import _core, errors, log, pools
 from .._base.descriptors import unread_bytes
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import ignoring
-from .._base.patching import Function, patch, within
+from .._base.patching import Function, originals, patch, within
 from .._base.runtime import runtime
 from .._codec import attachments, messages
 from .._codec.destinations import Channel
@@ -42,16 +43,6 @@ class _WithChannel(bytes):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (bytes(self),)
-
-
-class _Received(io.BytesIO):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(data)
-        self._data = data
-        self.seek(0, io.SEEK_END)
-
-    def getvalue(self) -> bytes:
-        return self._data
 
 
 def channel_of(end: object) -> Channel | None:
@@ -123,25 +114,52 @@ def write(end: Any, encoded: bytes | EncodedItem, channel: Channel) -> None:
         raise
 
 
-@patch("queues", _MODULE + "Connection._recv_bytes", "sys:_getframe")
+@patch("queues", _MODULE + "Connection.recv_bytes", _MODULE + "Connection._bad_message_length")
 def patch_recv_bytes(original: Function) -> Function:
     """Gives a program that reads a message as bytes an ordinary pickle, with the values in it."""
     is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
 
-    def _recv_bytes(self: Any, maxsize: int | None = None) -> Any:
+    def recv_bytes(self: Any, maxlength: int | None = None) -> Any:
         """A program that asks for the bytes may keep, drop or forward them, or load them twice."""
-        received = original(self, maxsize)
-        if received is None or is_finalizing() or _NAMES_THE_CODEC not in received.getvalue()[:64]:
-            return received
-        if not hasattr(self, _READING) or _is_about_to_load(sys._getframe(1)):
-            return received
-        data = messages.as_ordinary_pickle(received.getvalue())
-        if data is None:
-            data = _WithChannel(received.getvalue())
-            data.channel = getattr(self, _READING)
-        return None if maxsize is not None and len(data) > maxsize else _Received(data)
+        data = original(self, maxlength)
+        if is_finalizing() or _NAMES_THE_CODEC not in data[:64] or not hasattr(self, _READING):
+            return data
+        if (converted := messages.as_ordinary_pickle(data)) is None:
+            converted = _WithChannel(data)
+            converted.channel = getattr(self, _READING)
+        if maxlength is not None and len(converted) > maxlength:
+            self._bad_message_length()
+        return converted
 
-    return _recv_bytes
+    return recv_bytes
+
+
+@patch(
+    "queues",
+    _MODULE + "Connection.recv_bytes_into",
+    only="_check_closed _check_readable _recv_bytes",
+)
+def patch_recv_bytes_into(original: Function) -> Function:
+    """Does the same for a program that reads into a buffer."""
+
+    def recv_bytes_into(self: Any, buf: Any, offset: int = 0) -> Any:
+        def receive() -> io.BytesIO:
+            received = io.BytesIO(self.recv_bytes())
+            received.seek(0, io.SEEK_END)
+            return received
+
+        checks = {name: getattr(self, name) for name in ("_check_closed", "_check_readable")}
+        end = SimpleNamespace(**checks, _recv_bytes=receive) if hasattr(self, _READING) else self
+        return original(end, buf, offset)
+
+    return recv_bytes_into
+
+
+def reader_of_messages(end: Any) -> Callable[[], bytes]:
+    """For a queue, which loads a message at once, and so can use its values where they are."""
+    if type(end) is not connection.Connection:
+        return end.recv_bytes  # type: ignore[no-any-return]
+    return MethodType(originals[_MODULE + "Connection.recv_bytes"], end)
 
 
 @patch("queues", _MODULE + "Connection._close", _MODULE + "Connection._handle")
@@ -194,13 +212,6 @@ def _rebuild_connection(rebuild: Callable[..., Any], arguments: tuple[Any], ends
         if fields is not None:
             setattr(end, _WRITING, Channel(**fields | {"pool": attachments.attach(fields["pool"])}))
     return end
-
-
-def _is_about_to_load(caller: Any) -> bool:
-    """Whether the bytes are for ``recv`` or a queue's ``get``, and so are never seen."""
-    if caller.f_code.co_name == "recv":
-        return True
-    return caller.f_back is not None and caller.f_back.f_globals is vars(queues)
 
 
 @functools.cache

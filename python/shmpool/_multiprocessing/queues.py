@@ -1,4 +1,4 @@
-"""The patch to ``SimpleQueue``, which has no feeder thread. ``Queue.put`` is stock's own."""
+"""Reading from queues, and writing to a ``SimpleQueue``. ``Queue.put`` is stock's own."""
 
 import sys
 from multiprocessing import queues
@@ -49,3 +49,35 @@ def patch_simple_queue_put(original: Function) -> Function:
                         pipes.write(self._writer, nested.pop(0), channel)
 
     return put
+
+
+@patch(
+    "queues",
+    "multiprocessing.queues:SimpleQueue.get",
+    "multiprocessing.queues:SimpleQueue#_rlock",
+    only="_ForkingPickler _rlock _reader",
+)
+def patch_simple_queue_get(original: Function) -> Function:
+    """Reads a message as it is, since it is loaded at once."""
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+
+    def get(self: Any) -> Any:
+        if is_finalizing():
+            return original(self)
+        read = pipes.reader_of_messages(self._reader)
+        with self._rlock:
+            data = read()
+        return _queues._ForkingPickler.loads(data)
+
+    return get
+
+
+@patch("queues", "multiprocessing.queues:Queue._reset", "multiprocessing.queues:Queue#_recv_bytes")
+def patch_reset(original: Function) -> Function:
+    """Has `get` do the same."""
+
+    def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self._recv_bytes = pipes.reader_of_messages(self._reader)
+
+    return _reset

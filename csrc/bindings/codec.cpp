@@ -29,7 +29,7 @@ void bind_types(py::module_& module) {
 void bind_arrays(const py::module_& module) {
   py::class_<ArrayForm>(module, "ArrayForm")
       .def_static("of", &ArrayForm::of)
-      .def_readonly("plain", &ArrayForm::plain)
+      .def_readonly("ordered", &ArrayForm::ordered)
       .def_readonly("shape", &ArrayForm::shape)
       .def_readonly("dtype", &ArrayForm::dtype)
       .def_readonly("strides", &ArrayForm::strides)

@@ -66,7 +66,7 @@ std::optional<ArrayForm> ArrayForm::of(py::handle array) {
     const size_t axis = axes[left - 1];
     strides[axis] = std::exchange(step, step * sizes[axis]);
   }
-  return ArrayForm{.plain = std::ranges::is_sorted(axes) ? exact : exact.attr("transpose")(axes),
+  return ArrayForm{.ordered = std::ranges::is_sorted(axes) ? exact : exact.attr("transpose")(axes),
                    .shape = shape,
                    .dtype = dtype,
                    .strides = strides,

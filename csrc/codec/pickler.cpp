@@ -149,7 +149,7 @@ py::object Packer::reduce_array(py::handle array) {
   const std::optional<ArrayForm> form = ArrayForm::of(array);
   if (!form) return {};
   if (form->is_kept) return reduce_to_buffer(array);
-  if (!form->dtype.is(form->plain.attr("dtype")) || !add_value(form->plain)) return {};
+  if (!form->dtype.is(form->ordered.attr("dtype")) || !add_value(form->ordered)) return {};
   return py::make_tuple(
       ndarray.attr("__new__"),
       py::make_tuple(type, form->shape, form->dtype, Types::known->token, 0, form->strides));

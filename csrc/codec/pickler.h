@@ -1,5 +1,5 @@
 // Pickling an item into a packer. Most messages are short and have no view, and those must cost no
-// more than on stock. So picklers are reused, and their hooks are plain C functions.
+// more than on stock. So picklers are reused, and their hooks are bare C functions.
 // Locking: the GIL.
 #pragma once
 

@@ -1,4 +1,4 @@
-// What all code that calls Python shares: letting other threads run, and plain structs as bytes.
+// What all code that calls Python shares: letting other threads run, and structs as bytes.
 // Locking: the GIL, which guards all state in this folder and those above it.
 #pragma once
 

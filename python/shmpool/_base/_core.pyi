@@ -184,7 +184,7 @@ class Rules:
 class ArrayForm:
     @staticmethod
     def of(array: Any, /) -> ArrayForm | None: ...
-    plain: Any
+    ordered: Any
     shape: tuple[int, ...]
     dtype: Any
     strides: tuple[int, ...]

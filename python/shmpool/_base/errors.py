@@ -40,7 +40,7 @@ def amount(size: float) -> str:
 
 def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
     """The trainer's half of a worker's refusal. `batch` is the size of the refused batch."""
-    # A plain loop holds one batch while it asks for the next.
+    # A loop holds one batch while it asks for the next.
     if held >= in_flight and held > 1.5 * batch:
         remedy = KEEP_CLONES
     elif in_flight > batch:

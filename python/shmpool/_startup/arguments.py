@@ -45,7 +45,7 @@ class Readers:
 
 
 class Arguments(dict[str, Any]):
-    """Those of a worker's loop, by name. They are unpickled as a plain dict."""
+    """Those of a worker's loop, by name. They are unpickled as an ordinary dict."""
 
     def __init__(
         self, arguments: dict[str, Any], series: snapshot.Series, readers: Readers

@@ -18,7 +18,7 @@ _LEAST_SHARED = 4096
 _CHUNK = 4 << 20
 
 
-class Layout(NamedTuple):
+class DatasetArray(NamedTuple):
     """An array, and the form in which stock delivers it."""
 
     array: Array  # of no subclass
@@ -31,14 +31,14 @@ class Layout(NamedTuple):
         return _chunks(self.ordered, self.dtype)
 
 
-def layout_of(array: Array) -> Layout | None:
+def describe(array: Array) -> DatasetArray | None:
     """None if the array is to stay in the pickle."""
-    plain = np.ndarray.view(array, np.ndarray)
-    form = _core.ArrayForm.of(array) if plain.nbytes >= _LEAST_SHARED else None
+    exact = np.ndarray.view(array, np.ndarray)
+    form = _core.ArrayForm.of(array) if exact.nbytes >= _LEAST_SHARED else None
     if form is None:
         return None
-    writable = plain.flags.writeable or not form.is_kept
-    return Layout(plain, form.plain, form.dtype, form.strides, writable)
+    writable = exact.flags.writeable or not form.is_kept
+    return DatasetArray(exact, form.ordered, form.dtype, form.strides, writable)
 
 
 def rebuild(

@@ -12,7 +12,7 @@ from .._base import _core, sealed_files
 from .._base.descriptors import Identity, ReadableFile, reopen
 from .._base.errors import OutOfSharedMemoryError
 from .._base.runtime import runtime
-from .arrays import Array, Data, Layout
+from .arrays import Array, Data, DatasetArray
 
 _ALIGNMENT = 64
 _COMPARED_AT_ONCE = 256 << 10  # which stays in the processor's cache
@@ -79,32 +79,32 @@ class Output(contextlib.ExitStack):
             except OutOfSharedMemoryError as shortage:
                 self.shortage = shortage
 
-    def store(self, layout: Layout) -> Place:
-        size = layout.array.nbytes
+    def store(self, shared: DatasetArray) -> Place:
+        size = shared.array.nbytes
         self.size += size
         if candidates := self._previous.get(size):
             file, start = candidates.popleft()
-            if _holds(file, start, layout):
-                return Place(file, start, size, layout.strides)
+            if _holds(file, start, shared):
+                return Place(file, start, size, shared.strides)
         if self.shortage is None:
             try:
                 if size > 1 << 24:  # at once, before most of it has been written in small chunks
                     runtime.headroom().require(size, size)
                 self._copies.align(_ALIGNMENT)
-                for chunk in layout.chunks():
+                for chunk in shared.chunks():
                     self._copies.write(chunk)
             except OutOfSharedMemoryError as shortage:
                 self.shortage = shortage
-        return Place(self._copies.file, self._copies.size - size, size, layout.strides)
+        return Place(self._copies.file, self._copies.size - size, size, shared.strides)
 
     def _raise_shortage(self) -> None:
         if self.shortage is not None:
             raise self.shortage
 
 
-def _holds(file: ReadableFile, start: int, layout: Layout) -> bool:
+def _holds(file: ReadableFile, start: int, shared: DatasetArray) -> bool:
     fd = file.fd
-    for chunk in layout.chunks():
+    for chunk in shared.chunks():
         for offset in range(0, len(chunk), _COMPARED_AT_ONCE):
             piece = chunk.data[offset : offset + _COMPARED_AT_ONCE]
             # Unlike == on a memoryview, startswith compares with memcmp.

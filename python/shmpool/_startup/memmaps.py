@@ -17,7 +17,7 @@ import numpy as np
 
 from .._base.descriptors import Identity
 from .._base.interrupts import ignoring
-from .arrays import Array, Layout
+from .arrays import Array, DatasetArray
 from .copies import Output, Place, ProgramsFile
 
 _LEAST_BY_FILE = 64 << 10
@@ -32,33 +32,33 @@ class Memmaps:
     def __init__(self) -> None:
         self.by_file: list[object] = []
         self.bytes_by_file = 0
-        self._waiting: dict[int, tuple[Layout, mmap.mmap]] = {}
+        self._waiting: dict[int, tuple[DatasetArray, mmap.mmap]] = {}
         self._copied = 0
 
-    def put_off(self, number: int, layout: Layout) -> bool:
+    def put_off(self, number: int, shared: DatasetArray) -> bool:
         """False if the array, which is that part of the snapshot, is to be copied now."""
-        array = layout.array
+        array = shared.array
         if array.nbytes < _LEAST_BY_FILE or len(self._waiting) >= _MOST_MAPPINGS:
             return False
         mapping = _mapping_under(array)
-        if mapping is None or not memoryview(mapping).readonly or layout.dtype != array.dtype:
+        if mapping is None or not memoryview(mapping).readonly or shared.dtype != array.dtype:
             return False
         if self._copied + array.nbytes <= _ALWAYS_COPIED:
             self._copied += array.nbytes
             return False
-        self._waiting[number] = layout, mapping
+        self._waiting[number] = shared, mapping
         return True
 
     def place(self, output: Output, most_for_stock: int) -> dict[int, Place]:
         """Decide on those that were put off. `most_for_stock` is the most that stock could copy."""
         if not self._waiting:
             return {}
-        size = output.size + sum(layout.array.nbytes for layout, _ in self._waiting.values())
+        size = output.size + sum(shared.array.nbytes for shared, _ in self._waiting.values())
         files, places = _mapped_files(unwritable_only=size <= most_for_stock), {}
-        for number, (layout, mapping) in self._waiting.items():
-            array, whole = layout.array, np.frombuffer(mapping, np.uint8)
+        for number, (shared, mapping) in self._waiting.items():
+            array, whole = shared.array, np.frombuffer(mapping, np.uint8)
             start, found = array.ctypes.data - whole.ctypes.data, files.get(whole.ctypes.data)
-            is_as_on_stock = layout.ordered.flags.c_contiguous and array.flags.aligned
+            is_as_on_stock = shared.ordered.flags.c_contiguous and array.flags.aligned
             # Stock closes a view's gaps. They stay only where stock would run out of memory.
             may_stay = is_as_on_stock or (size > most_for_stock and _is_forward_view(array))
             if found and may_stay and 0 <= start < len(whole):
@@ -67,7 +67,7 @@ class Memmaps:
                 self.by_file.append(mapping)
                 self.bytes_by_file += array.nbytes
             else:
-                places[number] = output.store(layout)
+                places[number] = output.store(shared)
         return places
 
 

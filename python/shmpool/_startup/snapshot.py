@@ -164,23 +164,23 @@ class _Pickler(reduction.ForkingPickler):
 
     def _reduce_array(self, array: arrays.Array) -> Any:
         is_small = not self.is_plain and _NBYTES(array) < _LEAST_COMPARED
-        if is_small or (layout := arrays.layout_of(array)) is None:
+        if is_small or (shared := arrays.describe(array)) is None:
             return NotImplemented
-        is_left = self.memmaps.put_off(len(self.parts), layout)
-        data = self._add(None if is_left else self._output.store(layout))
+        is_left = self.memmaps.put_off(len(self.parts), shared)
+        data = self._add(None if is_left else self._output.store(shared))
         return arrays.rebuild, (
             type(array),
-            layout.array.shape,
-            layout.dtype,
-            layout.writable,
+            shared.array.shape,
+            shared.dtype,
+            shared.writable,
             data,
         )
 
     def _reduce_arrow_buffer(self, buffer: Any) -> Any:
         is_cpu = getattr(buffer, "is_cpu", True)
-        if not is_cpu or (layout := arrays.layout_of(np.frombuffer(buffer, np.uint8))) is None:
+        if not is_cpu or (shared := arrays.describe(np.frombuffer(buffer, np.uint8))) is None:
             return NotImplemented
-        data = self._add(self._output.store(layout))
+        data = self._add(self._output.store(shared))
         return arrays.rebuild_buffer, (buffer.__reduce_ex__(5)[0], buffer.is_mutable, data)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:

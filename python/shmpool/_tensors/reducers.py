@@ -1,6 +1,6 @@
 """The codec's plug-ins for tensors and storages, and the same for picklers other than the codec's.
 
-Tensors that bytes, dtype, shape and strides do not describe come down to plain ones.
+Tensors that bytes, dtype, shape and strides do not describe come down to ordinary ones.
 """
 
 import copyreg
@@ -57,7 +57,7 @@ def patch_reduce_tensor(original: Function) -> Function:
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
         if runtime.choice.on and (tensor.is_conj() or tensor.is_neg()):
-            reduced = _reduce_to_plain(tensor, may_copy=False)
+            reduced = _reduce_to_ordinary(tensor, may_copy=False)
             if reduced is not NotImplemented:
                 return reduced
         return original(tensor)
@@ -80,7 +80,7 @@ def _reduce_tensor(packer: _core.Packer, tensor: torch.Tensor) -> Any:
         return NotImplemented
     if type(tensor) is torch.Tensor and packer.add_tensor(tensor):
         return same, (TOKEN,)
-    return _reduce_to_plain(tensor, may_copy=is_batch)
+    return _reduce_to_ordinary(tensor, may_copy=is_batch)
 
 
 def _has_torchs_reducers() -> bool:
@@ -92,7 +92,7 @@ def _has_torchs_reducers() -> bool:
     )
 
 
-def _reduce_to_plain(tensor: torch.Tensor, may_copy: bool) -> Any:
+def _reduce_to_ordinary(tensor: torch.Tensor, may_copy: bool) -> Any:
     """NotImplemented leaves it to torch, which ends in raw storages."""
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
@@ -104,11 +104,11 @@ def _reduce_to_plain(tensor: torch.Tensor, may_copy: bool) -> Any:
     if tensor.is_quantized:
         return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     torch.utils.hooks.warn_if_has_hooks(tensor)
-    plain = tensor.detach()
+    ordinary = tensor.detach()
     if may_copy:
-        plain = plain.resolve_conj().resolve_neg()
-    is_conj, is_neg = plain.is_conj(), plain.is_neg()
-    return _leaf, (kind, _flip(plain, is_conj, is_neg), is_conj, is_neg, tensor.requires_grad)
+        ordinary = ordinary.resolve_conj().resolve_neg()
+    is_conj, is_neg = ordinary.is_conj(), ordinary.is_neg()
+    return _leaf, (kind, _flip(ordinary, is_conj, is_neg), is_conj, is_neg, tensor.requires_grad)
 
 
 def _has_reducer(kind: type) -> bool:
@@ -122,9 +122,9 @@ def _flip(tensor: torch.Tensor, conjugate: bool, negate: bool) -> torch.Tensor:
 
 
 def _leaf(
-    kind: type, plain: torch.Tensor, is_conj: bool, is_neg: bool, requires_grad: bool
+    kind: type, ordinary: torch.Tensor, is_conj: bool, is_neg: bool, requires_grad: bool
 ) -> torch.Tensor:
-    tensor = _flip(plain, is_conj, is_neg)
+    tensor = _flip(ordinary, is_conj, is_neg)
     if kind is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.detach().requires_grad_(requires_grad)

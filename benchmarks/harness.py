@@ -32,7 +32,8 @@ TIMEOUT = 300  # Seconds after which a case counts as hung.
 SUITES = {
     **dict.fromkeys(("transport", "sleepers", "restarts", "scaling", "rss"), "transport"),
     **dict.fromkeys(("pipelines", "footprints"), "pipelines"),
-    **{name: name for name in ("queues", "jobs", "starts", "growth", "diagnostics", "gpu")},
+    **{name: name for name in ("queues", "jobs", "starts", "diagnostics", "gpu")},
+    **dict.fromkeys(("growth", "share"), "growth"),
 }
 ON_REQUEST = ("restarts", "scaling", "rss", "gpu")
 # The sources that are other libraries, and the module that each needs.
@@ -224,10 +225,7 @@ def finish(job: psutil.Popen, sampling: float) -> Figures:
     ranks = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
     began = min(rank.pop("began") for rank in ranks)
     figures: Figures = {"seconds": ended - began} | ranks[0]
-    if sampling:
-        timeline = [(round(at - began, 2), round(size, 1)) for at, size in memory.timeline]
-        figures |= memory.peaks() | {"timeline": timeline}
-    return figures
+    return figures | memory.peaks() if sampling else figures
 
 
 class Interpreters:

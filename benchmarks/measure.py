@@ -86,7 +86,7 @@ class Memory:
     def __init__(self, pid: int | None = None) -> None:
         self.root = psutil.Process(pid)
         self.shared_before = psutil.virtual_memory().shared
-        self.timeline: list[tuple[float, float]] = []  # time.monotonic(), and the footprint
+        self.footprints: list[float] = []
         self.peak_rss = 0.0
 
     def sample(self) -> float:
@@ -95,7 +95,7 @@ class Memory:
         shared = psutil.virtual_memory().shared - self.shared_before
         footprint = (sum(each.get("Pss_Anon:", 0) for each in tree) + shared) / MIB
         self.peak_rss = max(self.peak_rss, sum(each.get("Rss:", 0) for each in tree) / MIB)
-        self.timeline.append((time.monotonic(), footprint))
+        self.footprints.append(footprint)
         return footprint
 
     @contextlib.contextmanager
@@ -116,11 +116,10 @@ class Memory:
             sampler.join()
 
     def peaks(self) -> Figures:
-        peak = max(size for _, size in self.timeline)
-        return {"peak_footprint_mib": peak, "peak_rss_mib": self.peak_rss}
+        return {"peak_footprint_mib": max(self.footprints), "peak_rss_mib": self.peak_rss}
 
     def median(self) -> float:
-        return statistics.median(size for _, size in self.timeline)
+        return statistics.median(self.footprints)
 
 
 def rollup(pid: int) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from suite import NO_CACHE, PAIR, PEERS, REMEDIES, SHMPOOL, STOCK, Figures
 
 PEAK = "peak_footprint_mib"
+BLUE, ORANGE = "#0b62a4", "#e69f00"
 NAMES = {
     STOCK: "Stock",
     "file_system": "`file_system`",
@@ -19,6 +20,8 @@ NAMES = {
     "grain": "Grain",
     "ring": "Unsafe ring",
     "num_workers=0": "`num_workers=0`",
+    "gc.freeze": "`gc.freeze()`",
+    "share": "`share`",
     "THP": "Huge pages",
     NO_CACHE: "shmpool, no cache",
 }
@@ -64,16 +67,6 @@ class Row:
     def cpu_over_peers(self) -> float:
         peers = filter(self.together.__contains__, PEERS)
         return self.median(SHMPOOL, "cpu_ms") / min(self.median(each, "cpu_ms") for each in peers)
-
-    def growth(self, source: str) -> float:
-        """Building a dataset may take more memory than reading it, so only the reading counts."""
-        run = self.together[source][source][0]
-        return float(max(size for _, size in over_time(run)) - run["base_mib"])
-
-
-def over_time(run: Figures) -> list[tuple[float, float]]:
-    points = [(at, size) for at, size in run["timeline"] if 0 < at < run["seconds"]]
-    return [(0, run["base_mib"]), *points]
 
 
 Results = dict[str, dict[str, Row]]  # By suite and workload.
@@ -156,10 +149,10 @@ def gain(head: str, figure: str) -> Column:
 
 def growth(source: str) -> Column:
     def cell(row: Row) -> str:
-        copies = row.growth(source) / row.median(STOCK, "dataset_mib")
-        return f"{row.growth(source):.0f} ({copies:.2f})"
+        added = row.median(source, "added_mib")
+        return f"{added:.0f} ({added / row.median(source, 'dataset_mib'):.2f})"
 
-    return source, cell
+    return name_of(source), cell
 
 
 def cost_of_diagnostics(row: Row) -> str:
@@ -168,7 +161,7 @@ def cost_of_diagnostics(row: Row) -> str:
 
 
 FOOTPRINTS = medians("Peak footprint, MiB: stock, shmpool", PEAK, *PAIR)
-GROWERS = (*PAIR, "gc.freeze", "SharedList")
+GROWERS = {STOCK: "#333333", "gc.freeze": ORANGE, "share": BLUE}
 ALLOCATORS = (STOCK, *REMEDIES)
 # The columns of each table, by its suite and its first heading. Empty ones are not drawn.
 TABLES: dict[tuple[str, str], list[Column]] = {
@@ -207,12 +200,17 @@ TABLES: dict[tuple[str, str], list[Column]] = {
         medians("First batch, s: stock, shmpool", "first_seconds", *PAIR),
         FOOTPRINTS,
     ],
-    ("growth", "Growth in MiB, and in copies of the dataset"): [
-        medians("Dataset, MiB", "dataset_mib", STOCK),
+    ("growth", "Added by the workers, MiB (copies of the dataset)"): [
+        medians("Dataset, MiB", "dataset_mib", "share"),
         *map(growth, GROWERS),
+        medians("Freed by `share` before that, MiB", "saved_mib", "share"),
     ],
-    ("growth", "Samples a second"): by_source("per_s", GROWERS),
-    ("growth", "Workers' CPU time, µs a sample"): by_source("worker_cpu_us", GROWERS),
+    ("share", "The cost of `share`"): [
+        medians("MiB converted a second", "converted_mib_per_s", "share"),
+        medians("Peak memory, times the dataset's", "peak_ratio", "share"),
+        medians("Reading an item, µs", "read_us", "share"),
+        medians("Speed with samples of 1 ms, times stock", "speed_ratio", "share"),
+    ],
     ("diagnostics", "Job"): [
         ("Cost, of the loop's time", cost_of_diagnostics),
         medians("Slowest `next()`, ms", "slowest_with_ms", SHMPOOL),
@@ -339,13 +337,6 @@ def targets(results: Results) -> str:
     return "\n".join(head + lines) if lines else ""
 
 
-BLUE, ORANGE = "#0b62a4", "#e69f00"
-LEGEND = {
-    SHMPOOL: ("shmpool", BLUE),
-    STOCK: ("stock", "#333333"),
-    "gc.freeze": ("stock with gc.freeze()", ORANGE),
-    "SharedList": ("rewritten with SharedList", "#009e73"),
-}
 # The suites in the chart of speeds, each with its heading and with shmpool's rivals.
 PANELS = {
     "pipelines": ("Pipelines, beside stock with its best allocator", ALLOCATORS),
@@ -360,8 +351,8 @@ def charts(results: Results, folder: Path) -> None:
 
     if panels := {suite: rows for suite in PANELS if (rows := complete(suite))}:
         chart(folder / "chart.svg", draw_speeds, panels)
-    for row in list(results.get("growth", {}).values())[:1]:
-        chart(folder / "growth.svg", draw_memory, row)
+    if "growth" in results:
+        chart(folder / "growth.svg", draw_memory, results["growth"])
 
 
 def chart(path: Path, draw: Callable[[Any, Any], None], data: Any) -> None:
@@ -394,14 +385,24 @@ def draw_speeds(figure: Any, panels: dict[str, list[Row]]) -> None:
     axes.set_xlabel("Batches a second, as a multiple of stock torch")
 
 
-def draw_memory(figure: Any, row: Row) -> None:
-    axes = figure.subplots()
-    for source in filter(row.together.__contains__, GROWERS):
-        label, colour = LEGEND[source]
-        points = over_time(row.together[source][source][0])
-        axes.plot(*zip(*points, strict=True), color=colour, label=label)
-    axes.set_title(row.title[0].upper() + row.title[1:], fontsize=10)
-    axes.set_xlabel("Seconds since eight workers were forked")
-    axes.set_ylabel("The job's private and shared memory, MiB")
-    axes.set_ylim(bottom=0)
-    axes.legend(frameon=False, fontsize=8)
+def draw_memory(figure: Any, rows: dict[str, Row]) -> None:
+    """A row's name ends with its start method, and so does its title."""
+    titles = [*dict.fromkeys(row.title.rpartition(", ")[0] for row in rows.values())]
+    methods = ("fork", "forkserver")
+    panels = dict(zip(methods, figure.subplots(1, 2, sharex=True, sharey=True), strict=True))
+    bars = {}
+    for name, row in rows.items():
+        axes, place = panels[name.rpartition("-")[2]], titles.index(row.title.rpartition(", ")[0])
+        for offset, (source, colour) in enumerate(GROWERS.items(), -1):
+            if source in row.together:
+                size = row.median(source, "base_mib") + row.median(source, "added_mib")
+                bars[source] = axes.barh(place + 0.28 * offset, size, height=0.28, color=colour)
+                axes.bar_label(bars[source], fmt="%.0f", padding=3, fontsize=7)
+    for method, axes in panels.items():
+        axes.set_title(method, fontsize=10)
+        axes.set_yticks(range(len(titles)), [each.replace("`", "") for each in titles], fontsize=8)
+        axes.margins(x=0.14)
+    axes.invert_yaxis()
+    figure.supxlabel("The job's memory after three epochs with eight workers, MiB", fontsize=10)
+    labels = [name_of(source).strip("`") for source in bars]
+    figure.legend(bars.values(), labels, frameon=False, loc="outside upper center", ncols=3)

@@ -240,7 +240,9 @@ def sparse() -> Iterable[Any]:
 
 @job("300 MiB of records that cost nothing to read")
 def records() -> Iterable[Any]:
-    by_id = growth.records_by_id()
+    by_id = dict(
+        zip(range(51_000), (*growth.records().values(), *growth.records().values()), strict=False)
+    )
     dataset = Made(lambda index: growth.read_record(by_id[index]), len(by_id))
     return epochs(3, dataset, 64, shuffle=True)
 

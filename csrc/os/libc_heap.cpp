@@ -101,7 +101,6 @@ bool malloc_is_untuned() {
   return false;
 }
 
-#ifdef __GLIBC__
 void set_malloc_thresholds(uint64_t mapped, uint64_t trimmed) {
   // Older releases refuse a threshold above the largest automatic one.
   if (mallopt(M_MMAP_THRESHOLD, static_cast<int>(mapped)) == 0) {
@@ -111,10 +110,6 @@ void set_malloc_thresholds(uint64_t mapped, uint64_t trimmed) {
 }
 
 void trim_malloc() { malloc_trim(0); }
-#else
-void set_malloc_thresholds(uint64_t /*mapped*/, uint64_t /*trimmed*/) {}
-void trim_malloc() {}
-#endif
 
 // A block shrinks in place, and what is left of it keeps its gap apart from the next one.
 void make_room_for_small_blocks() {

@@ -69,7 +69,7 @@ def test_bad_variable_fails_the_first_loader_and_not_the_import(name, value):
 
 def test_spawned_worker_reserves_no_pool_while_it_reruns_the_script():
     out, _ = python(HELPERS / "programs/top_level.py")
-    assert out.split() == [str(64 * MIB), "0", str(64 * MIB)]
+    assert out.split() == [str(8 * MIB), "0", str(8 * MIB)]
 
 
 def report_from_child(results):
@@ -112,7 +112,7 @@ def select_file_system():
     assert get_sharing_strategy() == "file_system" and shmpool.stats().allocations >= 4
     with pytest.raises(RuntimeError, match="file descriptor"):
         torch.ones(1).share_memory_().untyped_storage()._get_shared_fd()
-    assert ask_child("spawn") == ("file_system", 0, 64 * MIB)
+    assert ask_child("spawn") == ("file_system", 0, 8 * MIB)
 
 
 def test_with_the_variable_file_system_governs_all_but_batches():
@@ -125,7 +125,7 @@ def test_without_the_variable_another_strategy_turns_the_pool_off():
     check_epoch(loader(Numbered(4)), 4)
     assert shmpool.stats().allocations == 0
     set_sharing_strategy("shmpool")
-    assert shmpool.stats().reserved_bytes == 64 * MIB
+    assert shmpool.stats().reserved_bytes == 8 * MIB
 
 
 def test_worker_that_selects_another_strategy_leaves_the_pool_alone():

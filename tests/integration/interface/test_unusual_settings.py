@@ -55,10 +55,10 @@ def test_default_size_shrinks_to_ulimit_f_but_a_given_size_does_not(limit):
 
 def test_default_size_shrinks_to_the_headroom(machine):
     machine.join(2)
-    machine.group(GIB, charged=GIB - 60 * MIB)
+    machine.group(GIB, charged=GIB - 40 * MIB)
     shmpool.enable()
     check_epoch(loader(Numbered(40), multiprocessing_context="fork"), 40)
-    assert shmpool.stats().allocations == 40 and shmpool.stats().reserved_bytes < 60 * MIB
+    assert shmpool.stats().allocations == 40 and shmpool.stats().reserved_bytes < 8 * MIB
 
 
 @pytest.mark.parametrize("by_variable", [False, True])

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def copy_behind_a_busy_gpu(pinned):
-    shmpool.enable()
+    shmpool.enable(size="64MiB")
     batches = loader(Numbered(200, MIB), pin_memory=pinned, persistent_workers=True)
     for _ in range(2):
         assert check(next(iter(batches))) == [0, 1]

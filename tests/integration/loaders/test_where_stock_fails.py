@@ -35,7 +35,7 @@ ON = {"SHMPOOL": "1"}
     [
         ("default", "fork"),
         pytest.param("custom", "fork", marks=pytest.mark.long),
-        pytest.param("default", "spawn", marks=pytest.mark.long),
+        ("default", "spawn"),
         ("custom", "forkserver"),
     ],
 )
@@ -49,7 +49,7 @@ def test_38_mb_batches_pass_a_64_mb_dev_shm(method, collate):
     [
         ("default", "8m", "allocate 36.8 MiB"),
         pytest.param("custom", "8m", "allocate 36.8 MiB", marks=pytest.mark.long),
-        ("default", "", "reserve 64 MiB"),
+        ("default", "64m", "reserve 64 MiB"),
     ],
 )
 def test_pool_placed_in_a_small_dev_shm_says_so(collate, size, request_):

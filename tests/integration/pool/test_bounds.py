@@ -1,3 +1,4 @@
+import os
 import random
 
 import psutil
@@ -27,12 +28,18 @@ def break_early(persistent, epochs):
     batches = loader(
         Numbered(100, 65536), persistent_workers=persistent, multiprocessing_context="fork"
     )
-    figures = []
+    figures = set()
     for _ in range(epochs):
         assert check(next(iter(batches))) == [0, 1]
-        figures.append((shmpool.stats().reserved_bytes, psutil.Process().num_fds()))
-    # The housekeeping thread may have had a file open at any one look.
-    print(len({min(figures[:5]), min(figures[-5:])}))
+        figures.add((shmpool.stats().reserved_bytes, count_descriptors()))
+    print(len(figures))
+
+
+def count_descriptors():
+    """In a fork, for which the housekeeping thread stops, so that it has no file open."""
+    if (pid := os.fork()) == 0:
+        os._exit(psutil.Process().num_fds())
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 @pytest.mark.timeout(600)

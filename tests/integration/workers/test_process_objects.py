@@ -88,6 +88,6 @@ def test_handlers_exception_while_the_dataset_is_pickled_is_not_reworded(kind):
         signal.signal(signal.SIGUSR1, handler)
         with pytest.raises(kind) as raised:
             iter(loader(Ringing(4), multiprocessing_context="spawn"))
-        assert raised.value.args == ("time is up",) and not hasattr(raised.value, "__notes__")
+        assert raised.value.args == ("time is up",) and "shmpool" not in str(vars(raised.value))
 
     in_fork(job)

@@ -18,7 +18,9 @@ from typing import Any
 
 import torch
 
+from .._base import log
 from .._base.patching import Function, patch, within
+from .._base.runtime import runtime
 from . import generators, import_order, start_errors
 
 _PRELOAD = "_shmpool_boot.preload"
@@ -43,17 +45,21 @@ class _Servers:
         programs: Any = forkserver._forkserver
         with self._lock:
             if not _is_running(self._own):
-                libraries = import_order.safe_to_preload()
-                if not libraries or (_is_running(programs) and _may_have_torch(programs)):
+                if (reason := _why_no_server(programs)) is not None:
+                    if runtime.wants_log() and reason not in runtime.warned:
+                        runtime.warned.add(reason)
+                        log.info(f"Loaders get no fork server of their own, because {reason}")
                     return programs
-                self._start(programs._preload_modules, libraries)
+                self._start(programs)
             return self._own
 
-    def _start(self, programs_modules: list[str], libraries: list[str]) -> None:
-        modules = [*libraries, *filter(_MODULES.fullmatch, list(sys.modules))]
+    def _start(self, programs: Any) -> None:
+        modules = [*import_order.safe_to_preload(), *filter(_MODULES.fullmatch, list(sys.modules))]
         os.environ[_VARIABLE] = json.dumps([list(map(str, sys.path)), modules])
         try:
-            self._own.set_forkserver_preload([*programs_modules, _PRELOAD])
+            on_error = getattr(programs, "_preload_on_error", None)  # from Python 3.15 on
+            options = {"on_error": on_error} if on_error else {}
+            self._own.set_forkserver_preload([*programs._preload_modules, _PRELOAD], **options)
             self._own.ensure_running()
         finally:
             del os.environ[_VARIABLE]
@@ -107,6 +113,17 @@ def prepare(modules: list[str], had_torch: bool) -> None:
     for name in ("pkgutil", "runpy", *modules):
         importlib.import_module(name)
     gc.freeze()
+
+
+def _why_no_server(programs: Any) -> str | None:
+    if names := import_order.obstacles():
+        return (
+            f"{', '.join(names[:5])} {'were' if names[1:] else 'was'} imported before torch. Unless"
+            " the program's server preloads torch, each worker imports it anew. Import torch first."
+        )
+    if _is_running(programs) and _may_have_torch(programs):
+        return "the program's own is running already, and seems to have imported torch."
+    return None
 
 
 def _is_running(server: Any) -> bool:

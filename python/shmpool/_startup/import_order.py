@@ -21,10 +21,14 @@ _INDIFFERENT = {
 }
 
 
+def obstacles() -> list[str]:
+    """The packages that were imported before torch, and may have to be."""
+    names = filter(_may_need_its_place, _BEFORE_TORCH)
+    return sorted({name.partition(".")[0] for name in names})
+
+
 def safe_to_preload() -> list[str]:
-    """Empty if torch is not among them."""
-    if any(map(_may_need_its_place, _BEFORE_TORCH)):
-        return []
+    """Torch, and what may follow it, where there are no obstacles."""
     found: dict[str, None] = {"torch": None}
     inside = None
     for name in itertools.dropwhile("torch".__ne__, _imported()):

@@ -5,7 +5,8 @@
 #include "interpreter/forks.h"
 #include "interpreter/sample_timer.h"
 #include "interpreter/stacks.h"
-#include "pool/snapshot.h"
+#include "limits/cgroups.h"
+#include "pool/reading.h"
 #include "worker_memory/allocator.h"
 
 namespace shmpool {
@@ -83,23 +84,23 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   module.def("start_housekeeping", &housekeeping::start);
 }
 
-void bind_snapshots(const py::module_& module) {
-  py::class_<MemberSnapshot>(module, "MemberSnapshot")
-      .def_readonly("pid", &MemberSnapshot::pid)
-      .def_readonly("worker_id", &MemberSnapshot::worker_id)
-      .def_readonly("is_creator", &MemberSnapshot::is_creator)
-      .def_readonly("activity", &MemberSnapshot::activity)
-      .def_readonly("since", &MemberSnapshot::since)
-      .def_readonly("batch", &MemberSnapshot::batch)
-      .def_readonly("held_bytes", &MemberSnapshot::held_bytes);
-  py::class_<Snapshot>(module, "Snapshot")
-      .def_static("take", &Snapshot::take)
-      .def_readonly("for_batches", &Snapshot::for_batches)
-      .def_readonly("max_size", &Snapshot::max_size)
-      .def_readonly("reserved_bytes", &Snapshot::reserved_bytes)
-      .def_readonly("used_bytes", &Snapshot::used_bytes)
-      .def_readonly("peak_used_bytes", &Snapshot::peak_used_bytes)
-      .def_readonly("members", &Snapshot::members);
+void bind_readings(const py::module_& module) {
+  py::class_<MemberReading>(module, "MemberReading")
+      .def_readonly("pid", &MemberReading::pid)
+      .def_readonly("worker_id", &MemberReading::worker_id)
+      .def_readonly("is_creator", &MemberReading::is_creator)
+      .def_readonly("activity", &MemberReading::activity)
+      .def_readonly("since", &MemberReading::since)
+      .def_readonly("batch", &MemberReading::batch)
+      .def_readonly("held_bytes", &MemberReading::held_bytes);
+  py::class_<PoolReading>(module, "PoolReading")
+      .def_static("take", &PoolReading::take)
+      .def_readonly("for_batches", &PoolReading::for_batches)
+      .def_readonly("max_size", &PoolReading::max_size)
+      .def_readonly("reserved_bytes", &PoolReading::reserved_bytes)
+      .def_readonly("used_bytes", &PoolReading::used_bytes)
+      .def_readonly("peak_used_bytes", &PoolReading::peak_used_bytes)
+      .def_readonly("members", &PoolReading::members);
 }
 
 }  // namespace
@@ -109,8 +110,11 @@ void bind_monitor(py::module_& module, PoolClass& pool) {
   bind_workers(module, pool);
   module.def("answer_stack_requests", &answer_stack_requests);
   module.def("ignore_stack_requests", &ignore_stack_requests);
+  module.def("cpu_cgroups", [](const std::string& root) {
+    return Cgroups::of_process(root, 0, "cpu").directories;
+  });
   pause_housekeeping_at_forks();
-  bind_snapshots(module);
+  bind_readings(module);
 }
 
 }  // namespace shmpool

@@ -23,8 +23,8 @@ struct Path {
   int up = 0;
 };
 
-bool lists_memory(const std::string& controllers) {
-  return ("," + controllers + ",").find(",memory,") != std::string::npos;
+bool lists(const std::string& controllers, const std::string& controller) {
+  return ("," + controllers + ",").find("," + controller + ",") != std::string::npos;
 }
 
 // mountinfo writes a space or a backslash as three octal digits.
@@ -67,13 +67,14 @@ std::optional<std::string> locate(const Path& path, const Path& top,
   return {};
 }
 
-std::vector<std::string> directories_of(const std::string& root, const Path& path, bool v1) {
+std::vector<std::string> directories_of(const std::string& root, const Path& path, bool v1,
+                                        const std::string& controller) {
   std::vector<std::string> longest;
   for (const auto& line : text::split(text::of(root + "/proc/self/mountinfo"), '\n')) {
     const auto fields = text::split(line, ' ');
     const auto dash = std::ranges::find(fields, "-");
     if (dash - fields.begin() < 6 || fields.end() - dash < 4) continue;
-    if (v1 ? dash[1] != "cgroup" || !lists_memory(dash[3]) : dash[1] != "cgroup2") continue;
+    if (v1 ? dash[1] != "cgroup" || !lists(dash[3], controller) : dash[1] != "cgroup2") continue;
     const std::string mount_point = root + unescaped(fields[4]);
     const auto directory = locate(path, Path(unescaped(fields[3])), mount_point);
     if (!directory) continue;
@@ -88,18 +89,18 @@ std::vector<std::string> directories_of(const std::string& root, const Path& pat
 
 }  // namespace
 
-Cgroups Cgroups::of_process(const std::string& root, int pid) {
-  // A hybrid host lists both hierarchies, and has its memory controller on v1.
+Cgroups Cgroups::of_process(const std::string& root, int pid, const std::string& controller) {
+  // A hybrid host lists both hierarchies, and has its controllers on v1.
   bool v1 = false;
   std::string path;
   const std::string file = root + "/proc/" + (pid == 0 ? "self" : std::to_string(pid)) + "/cgroup";
   for (const auto& line : text::split(text::of(file), '\n')) {
     const auto fields = text::split(line, ':');
     if (fields.size() < 3 || v1) continue;
-    v1 = lists_memory(fields[1]);
+    v1 = lists(fields[1], controller);
     if (v1 || fields[1].empty()) path = line.substr(fields[0].size() + fields[1].size() + 2);
   }
-  return {.v1 = v1, .directories = directories_of(root, Path(path), v1)};
+  return {.v1 = v1, .directories = directories_of(root, Path(path), v1, controller)};
 }
 
 }  // namespace shmpool

@@ -1,4 +1,4 @@
-// Finding the directories of this process's memory cgroup and of its ancestors.
+// Finding the directories of a process's cgroup for one controller, and of its ancestors.
 // Locking: none.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace shmpool {
 
 struct Cgroups {
   // `root` is where proc/ and sys/ are found. A `pid` of 0 is this process.
-  static Cgroups of_process(const std::string& root, int pid);
+  static Cgroups of_process(const std::string& root, int pid, const std::string& controller);
 
   bool v1 = false;
   std::vector<std::string> directories;  // those that are mounted, innermost first

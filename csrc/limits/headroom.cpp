@@ -100,7 +100,7 @@ MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string
 }  // namespace
 
 Headroom::Headroom(std::string root, bool check, int pid)
-    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_process(root_, pid)) {
+    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_process(root_, pid, "memory")) {
   if (const char* ranks = std::getenv("LOCAL_WORLD_SIZE")) {
     ranks_ = std::clamp<uint64_t>(text::number(ranks).value_or(1), 1, 1024);
   }

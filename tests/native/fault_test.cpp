@@ -8,7 +8,7 @@
 #include <set>
 
 #include "os/pages.h"
-#include "pool/snapshot.h"
+#include "pool/reading.h"
 #include "support.h"
 
 namespace {
@@ -96,7 +96,7 @@ int live_through_faults(const std::optional<std::string>& directory) {
   step([&] { pool->resize({.size = 5 * kMiB / 2, .max_size = {}}); });
   step([&] { Filled::allocate(*other, 2 * kMiB, 2); });  // in part, a slab for a huge page
   step([&] { tend_now(*pool); });
-  step([&] { CHECK(Snapshot::take(getpid(), fd).used_bytes == 2 * kMiB); });
+  step([&] { CHECK(PoolReading::take(getpid(), fd).used_bytes == 2 * kMiB); });
   step([&] { CHECK(host->reserved_file(100).number() >= 0); });
 
   std::array<int, 2> ends{};

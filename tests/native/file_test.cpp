@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "pool/snapshot.h"
+#include "pool/reading.h"
 #include "support.h"
 
 namespace {
@@ -14,7 +14,7 @@ void overwrite(int fd, uint64_t offset, const T& value) {
 
 // Attaching and looking must give the same reason.
 std::string why_foreign(int fd) {
-  const std::string reason = thrown<ForeignFile>([&] { Snapshot::take(getpid(), fd); });
+  const std::string reason = thrown<ForeignFile>([&] { PoolReading::take(getpid(), fd); });
   CHECK(reason == thrown<ForeignFile>(
                       [&] { Pool::attach(Headroom(), os::File::of_process(getpid(), fd, true)); }));
   return reason;
@@ -48,13 +48,13 @@ TEST(snapshot_shows_who_holds_what_with_no_lock_and_no_new_page) {
   unswept.reset();
   const uint64_t before = bytes_in_memory(*pool);
   CHECK(pool->header().table_lock.try_lock() == os::Locked::kYes);
-  const Snapshot snapshot = Snapshot::take(getpid(), pool->file().fd());
+  const PoolReading reading = PoolReading::take(getpid(), pool->file().fd());
   pool->header().table_lock.unlock();
-  CHECK(snapshot.for_batches && snapshot.max_size == 8 * kMiB);
-  CHECK(snapshot.reserved_bytes == kMiB && snapshot.used_bytes == 123);
-  CHECK(snapshot.members.size() == 2 && snapshot.members[1].pid == getpid());
-  CHECK(snapshot.members[0].is_creator && snapshot.members[0].held_bytes == 100);
-  CHECK(!snapshot.members[1].is_creator && snapshot.members[1].held_bytes == 120);
+  CHECK(reading.for_batches && reading.max_size == 8 * kMiB);
+  CHECK(reading.reserved_bytes == kMiB && reading.used_bytes == 123);
+  CHECK(reading.members.size() == 2 && reading.members[1].pid == getpid());
+  CHECK(reading.members[0].is_creator && reading.members[0].held_bytes == 100);
+  CHECK(!reading.members[1].is_creator && reading.members[1].held_bytes == 120);
   CHECK(bytes_in_memory(*pool) == before);
 }
 
@@ -70,7 +70,7 @@ TEST(snapshot_of_a_damaged_file_gives_figures_or_an_error) {
   const auto error_after = [&](const std::function<void()>& damage) {
     CHECK(std::cmp_equal(pwrite(copy.fd(), tables.data(), tables.size(), 0), tables.size()));
     damage();
-    return thrown<ForeignFile>([&] { Snapshot::take(getpid(), copy.fd()); });
+    return thrown<ForeignFile>([&] { PoolReading::take(getpid(), copy.fd()); });
   };
   CHECK(error_after([] {}).empty());
   for (const uint64_t size : {sizeof(Layout), sizeof(Header), tables.size() - 1}) {

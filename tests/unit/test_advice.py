@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from shmpool._diagnostics.epochs import advice
+from shmpool._diagnostics.epochs import advice, capacity
 from shmpool._diagnostics.epochs.figures import EpochReport, Figures
 from shmpool._diagnostics.epochs.vitals import Vitals
 
@@ -16,7 +16,7 @@ FIELDS = {field.name for field in dataclasses.fields(EpochReport)}
 @pytest.fixture(autouse=True)
 def sixteen_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(capacity, "MACHINE", 16)
     monkeypatch.setattr(os, "environ", {})
 
 
@@ -57,8 +57,9 @@ JOBS = {
     ),
     "one shard": (epoch(9, (10,), workers=4, empty_workers=3), "split .* 3 of 4 workers got no"),
     "three shards": (epoch(9, (10,) * 3, workers=4, empty_workers=1), "split .* 1 of 4 workers"),
-    "laggard": (epoch(9, (1, 10, 1, 1)), "worker 1 lags"),
-    "laggard of two": (epoch(9, (10, 1)), "worker 0 lags"),
+    "laggard": (epoch(9, (1, 10, 1, 1), slowest_sample=5), "worker 1 lags"),
+    "laggard of two": (epoch(9, (10, 1), is_stream=True), "worker 0 lags"),
+    "slow samples in whole batches": (epoch(9, (10, 1)), "look at the slowest samples.* If "),
     "one batch more is no lag": (
         epoch(10, (10, 5, 5, 5), batches=5, user_cpu_seconds=0),
         "use more workers: try num_workers=5",
@@ -72,8 +73,10 @@ JOBS = {
     "no workers, a stream": (epoch(9, (), is_stream=True), "try num_workers.* part of the stream"),
     "no workers, tiny batches": (epoch(9, (), batches=500_000), "use larger batches"),
     "no workers, no wait": (epoch(0.2, ()), None),
-    "storage": (epoch(7.5, BUSY, user_cpu_seconds=1), r"use more .*num_workers=20\..* storage"),
-    "storage, no step": (epoch(10, BUSY, user_cpu_seconds=0), r"use more .*num_workers=32\."),
+    "storage": (epoch(7.5, BUSY, user_cpu_seconds=1), r"use more .*=8\..* If .* lock"),
+    "one lock": (epoch(9, (10, 10), user_cpu_seconds=10), r"use more .*=4\..* If .* lock"),
+    "no workers, a wait": (epoch(9, (), trainer_cpu_seconds=1), r"try num_workers=2\..* If "),
+    "storage, no step": (epoch(10, BUSY, user_cpu_seconds=0), r"use more .*num_workers=8\."),
     "free cores": (epoch(9, BUSY), r"use more .*num_workers=16\. The workers were busy"),
     "no free cores": (epoch(9, (10,) * 16), "make the samples cheaper.*would not help"),
     "far too many workers": (
@@ -94,7 +97,7 @@ JOBS = {
     ),
     "tiny batches": (epoch(8, batches=50_000), "use larger batches"),
     "full pool": (epoch(4, held_back_seconds=20, need=1 << 30), "raise max_size.* 1 GiB"),
-    "uneven batches": (epoch(2, (7,) * 4), "raise prefetch_factor"),
+    "uneven batches": (epoch(2, (7,) * 4), "raise prefetch_factor.* If "),
     "spare workers": (epoch(0.1), "use fewer workers.* num_workers=1 would keep up"),
     "just enough workers": (epoch(0.1, (8,) * 4), None),
     "too short to matter": (epoch(0.05, (0.01,), seconds=0.06), None),

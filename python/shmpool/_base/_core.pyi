@@ -140,7 +140,7 @@ def answer_stack_requests(pool: Pool, member: Member, fd: int, at: int, size: in
 def ignore_stack_requests() -> None: ...
 
 @final
-class MemberSnapshot:
+class MemberReading:
     pid: int
     worker_id: int
     is_creator: bool
@@ -150,16 +150,17 @@ class MemberSnapshot:
     held_bytes: int
 
 @final
-class Snapshot:
+class PoolReading:
     for_batches: bool
     max_size: int
     reserved_bytes: int
     used_bytes: int
     peak_used_bytes: int
-    members: list[MemberSnapshot]
+    members: list[MemberReading]
     @staticmethod
-    def take(pid: int, fd: int, /) -> Snapshot: ...
+    def take(pid: int, fd: int, /) -> PoolReading: ...
 
+def cpu_cgroups(root: str, /) -> list[str]: ...
 def lend_tensor(
     pool: Pool, size: int, spare: int, dtype: torch.dtype, /
 ) -> torch.Tensor | None: ...

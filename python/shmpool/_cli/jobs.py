@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import re
 from typing import NamedTuple
 
 import psutil
 
 from .._base import _core
+from .._base.descriptors import Identity
+from .._diagnostics import proc
+
+POOL_NAME = re.compile(r"/(memfd:shmpool|memfd:shmpool-sharing|shmpool-\w{6}) \(deleted\)$")
+_MAGIC = b"shmpool\0"  # a pool of any release begins with these bytes
 
 
 class Sighting(NamedTuple):
@@ -14,54 +20,43 @@ class Sighting(NamedTuple):
     fd: int
 
 
-class Survey:
-    """Which processes have which pool files open. Nothing is opened yet."""
-
-    def __init__(self) -> None:
-        self.files: dict[tuple[int, int], list[Sighting]] = {}
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError):
-                for identity, fd in pool_files(pid).items():
-                    self.files.setdefault(identity, []).append(Sighting(pid, fd))
-
-    def families(self) -> list[list[list[Sighting]]]:
-        """The files in groups, two of which never have a process in common."""
-        families: list[tuple[set[int], list[list[Sighting]]]] = []
-        for sightings in self.files.values():
-            pids, files = {each.pid for each in sightings}, [sightings]
-            for family in [family for family in families if family[0] & pids]:
-                families.remove(family)
-                pids, files = pids | family[0], family[1] + files
-            families.append((pids, files))
-        return [files for _, files in families]
+def families() -> list[list[list[Sighting]]]:
+    """Who has each pool's file open, in groups of files that have no process in common."""
+    by_file: dict[Identity, list[Sighting]] = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            for identity, fd in pool_files(pid).items():
+                by_file.setdefault(identity, []).append(Sighting(pid, fd))
+    found: list[tuple[set[int], list[list[Sighting]]]] = []
+    for sightings in by_file.values():
+        pids, files = {each.pid for each in sightings}, [sightings]
+        for family in [family for family in found if family[0] & pids]:
+            found.remove(family)
+            pids, files = pids | family[0], family[1] + files
+        found.append((pids, files))
+    return [files for _, files in found]
 
 
-def pool_files(pid: int) -> dict[tuple[int, int], int]:
-    """A descriptor for each file that is named like a pool, by its device and inode."""
+def pool_files(pid: int) -> dict[Identity, int]:
+    """A descriptor for each file that is named like a pool, and begins like one."""
     found = {}
-    for number in os.listdir(f"/proc/{pid}/fd"):
-        link = f"/proc/{pid}/fd/{number}"
-        with contextlib.suppress(FileNotFoundError):
-            name = os.path.basename(os.readlink(link))
-            in_memory = name in ("memfd:shmpool (deleted)", "memfd:shmpool-sharing (deleted)")
-            if in_memory or (name.startswith("shmpool-") and name.endswith(" (deleted)")):
-                status = os.stat(link)
-                found[status.st_dev, status.st_ino] = int(number)
+    for link, name in proc.open_files(pid).items():
+        if POOL_NAME.search(name) and os.path.isfile(link):
+            with contextlib.suppress(OSError), open(link, "rb", buffering=0) as file:
+                if file.read(len(_MAGIC)) == _MAGIC:
+                    found[Identity.of(file.fileno())] = int(os.path.basename(link))
     return found
 
 
-def snapshot(sightings: list[Sighting]) -> _core.Snapshot | None:
+def reading(sightings: list[Sighting]) -> _core.PoolReading | None:
     """None if all of them have ended. Raises ForeignFile for a pool of another layout."""
     for sighting in sightings:
         with contextlib.suppress(OSError):
-            return _core.Snapshot.take(sighting.pid, sighting.fd)
+            return _core.PoolReading.take(sighting.pid, sighting.fd)
     return None
 
 
 def pid_inside(pid: int) -> int:
     """What a process takes its own pid to be, which differs if it runs in a container."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
-        for line in lines:
-            if line.startswith(b"NSpid:"):
-                return int(line.split()[-1])
-    return pid
+    found = re.search(rb"^NSpid:.*\s(\d+)$", proc.read(f"/proc/{pid}/status"), re.MULTILINE)
+    return int(found[1]) if found else pid

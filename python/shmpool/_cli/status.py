@@ -23,7 +23,7 @@ class NoJobError(Exception):
 
 def all_jobs() -> list[Job]:
     found = []
-    for files in jobs.Survey().families():
+    for files in jobs.families():
         with contextlib.suppress(_core.ForeignFile):
             found.append(_describe(files))
     return sorted(filter(None, found), key=lambda job: job["pid"])
@@ -40,7 +40,7 @@ def job_of(pid: int) -> Job:
         raise NoJobError(f"there is no process {pid}.") from None
     files = [
         sightings
-        for family in jobs.Survey().families()
+        for family in jobs.families()
         if any(each.pid in pids for sightings in family for each in sightings)
         for sightings in family
     ]
@@ -80,7 +80,7 @@ def render(job: Job) -> str:
         doing += " [stopped]" if each["stopped"] else ""
         sizes = amount(each["held_bytes"]), amount(each["private_bytes"])
         rows.append([str(each["pid"]), each["name"], role, *sizes, doing.strip()])
-    return "\n".join([*lines, "", _table(rows)])
+    return "\n".join([*lines, "", table(rows)])
 
 
 def render_list(found: list[Job]) -> str:
@@ -92,33 +92,33 @@ def render_list(found: list[Job]) -> str:
         rows.append(
             [str(job["pid"]), str(len(job["processes"])), *map(amount, sizes), job["command"][:60]]
         )
-    return _table(rows) if found else "No running job of this user has a pool."
+    return table(rows) if found else "No running job of this user has a pool."
 
 
 def _describe(files: list[list[Sighting]]) -> Job | None:
     pools, processes = [], dict[int, dict[str, Any]]()
     for sightings in files:
-        snapshot = jobs.snapshot(sightings)
-        if snapshot is None:
+        reading = jobs.reading(sightings)
+        if reading is None:
             continue
         outside = {jobs.pid_inside(each.pid): each.pid for each in sightings}
         creator = None
-        for member in snapshot.members:
+        for member in reading.members:
             if (pid := outside.get(member.pid)) is None:
                 continue
             creator = pid if member.is_creator else creator
             with contextlib.suppress(psutil.Error):
                 if pid not in processes:
                     processes[pid] = _process(pid)
-                _add_membership(processes[pid], member, snapshot.for_batches)
+                _add_membership(processes[pid], member, reading.for_batches)
         pools.append(
             {
-                "purpose": "batch" if snapshot.for_batches else "sharing",
+                "purpose": "batch" if reading.for_batches else "sharing",
                 "pid": creator,
-                "reserved_bytes": snapshot.reserved_bytes,
-                "used_bytes": snapshot.used_bytes,
-                "peak_used_bytes": snapshot.peak_used_bytes,
-                "max_size": None if snapshot.max_size == _UNLIMITED else snapshot.max_size,
+                "reserved_bytes": reading.reserved_bytes,
+                "used_bytes": reading.used_bytes,
+                "peak_used_bytes": reading.peak_used_bytes,
+                "max_size": None if reading.max_size == _UNLIMITED else reading.max_size,
             }
         )
     if not processes:
@@ -138,7 +138,7 @@ def _process(pid: int) -> dict[str, Any]:
     process = psutil.Process(pid)
     return {
         "pid": pid,
-        "name": _plain(process.name()),
+        "name": _printable(process.name()),
         "role": "other",
         "worker_id": None,
         "held_bytes": 0,
@@ -147,12 +147,12 @@ def _process(pid: int) -> dict[str, Any]:
         "seconds": None,
         "batch": None,
         "stopped": process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
-        "command": _plain(" ".join(process.cmdline())),
+        "command": _printable(" ".join(process.cmdline())),
         "started": process.create_time(),
     }
 
 
-def _add_membership(entry: dict[str, Any], member: _core.MemberSnapshot, for_batches: bool) -> None:
+def _add_membership(entry: dict[str, Any], member: _core.MemberReading, for_batches: bool) -> None:
     entry["held_bytes"] += member.held_bytes
     if for_batches and member.is_creator:
         entry["role"] = "trainer"
@@ -171,15 +171,15 @@ def _memory(pid: int) -> dict[str, Any] | None:
     """The job's own limit, since it may run in another cgroup than this command."""
     with contextlib.suppress(OSError):
         room = _core.Headroom(pid=pid).tightest()
-        return {"limit": room.limit, "available": room.available, "source": _plain(room.source)}
+        return {"limit": room.limit, "available": room.available, "source": _printable(room.source)}
     return None
 
 
-def _plain(text: str) -> str:
+def _printable(text: str) -> str:
     """A process chooses its own name, and must not be able to steer the terminal with it."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

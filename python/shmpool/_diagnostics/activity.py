@@ -1,7 +1,8 @@
 """What a worker is doing, which it notes in the pool's header, and its totals for an epoch."""
 
+import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any
 
 
 class Activity(enum.IntEnum):
@@ -13,42 +14,35 @@ class Activity(enum.IntEnum):
     WAITING = 5
 
 
-_WORDS = {
-    Activity.STARTING: "starting",
-    Activity.IDLE: "idle",
-    Activity.DATASET: "in the dataset",
-    Activity.COLLATE: "in collate",
-    Activity.SENDING: "sending",
-    Activity.WAITING: "waiting for room",
-}
-
+_WORDS = "starting", "idle", "in the dataset", "in collate", "sending", "waiting for room"
 
 # A batch's number; when it began; its times in the dataset, in collate, waiting for room and
 # sending; and the time and the index of its slowest sample.
 Timeline = tuple[int, int, list[int], int, int | str | None]
 
 
-class WorkerTotals(NamedTuple):
-    """One worker's totals for the epoch so far. They come with each of its batches."""
+@dataclasses.dataclass(slots=True)
+class WorkerTotals:
+    """One worker's totals for the epoch so far. Their values come with each of its batches."""
 
-    batches: int
-    first_sample_at: int  # in nanoseconds, on the clock of time.monotonic()
-    dataset_ns: int
-    collate_ns: int
-    send_ns: int
-    waiting_ns: int  # for room in the pool
-    uncopied_bytes: int
-    copied_bytes: int
-    pickled_bytes: int
-    vitals: bytes  # packed Vitals, which change far less often than batches come
-    warmup_ns: int  # by which its first sample outlasted the mean of the others
-    outlier_ns: int  # in later samples that took many times that mean
-    slowest_ns: int  # of one sample
-    slowest_index: int | str | None
-    timeline: Timeline | None  # of this batch alone, if a trace is to show it
+    batches: int = 0
+    first_sample_at: int = 0  # in nanoseconds, on the clock of time.monotonic()
+    dataset_ns: int = 0
+    collate_ns: int = 0
+    send_ns: int = 0
+    waiting_ns: int = 0  # for room in the pool
+    uncopied_bytes: int = 0
+    copied_bytes: int = 0
+    pickled_bytes: int = 0
+    vitals: bytes = b""  # packed Vitals, which change far less often than batches come
+    warmup_ns: int = 0  # by which its first sample outlasted the mean of the others
+    outlier_ns: int = 0  # in later samples that took many times that mean
+    slowest_ns: int = 0  # of one sample
+    slowest_index: int | str | None = None
+    timeline: Timeline | None = None  # of this batch alone, if a trace is to show it
 
 
-def plain_index(index: Any) -> int | str | None:
+def index_to_show(index: Any) -> int | str | None:
     """A sample's index as a number or a text, or None if that would run the program's code."""
     kind = type(index)
     if kind.__module__ in ("numpy", "torch") and getattr(index, "ndim", None) == 0:
@@ -59,4 +53,4 @@ def plain_index(index: Any) -> int | str | None:
 
 
 def describe(activity: int) -> str:
-    return _WORDS.get(activity, "unknown")  # type: ignore[call-overload,no-any-return]
+    return _WORDS[activity] if 0 <= activity < len(_WORDS) else "unknown"

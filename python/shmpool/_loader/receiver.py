@@ -14,7 +14,6 @@ from .._base import log
 from .._base.interrupts import is_interrupt
 from .._base.runtime import runtime
 from .._codec import messages
-from .._diagnostics.activity import WorkerTotals
 from .._diagnostics.epochs.account import Epochs
 from . import protocol
 from .backpressure import Backpressure
@@ -128,8 +127,7 @@ class BatchReceiver:
             if is_wanted:
                 self._backpressure.note_delivery(record.index, delivery.unpacker)
         if is_wanted and type(record) is protocol.Sent:
-            totals = WorkerTotals(*record.totals)
-            self._epochs.note_arrival(worker_id, totals, time.monotonic() - began)
+            self._epochs.note_arrival(worker_id, record.totals, time.monotonic() - began)
         if failure is None:
             return item
         if record.index is None:

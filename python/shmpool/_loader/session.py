@@ -62,7 +62,7 @@ class LoaderSession:
         self._results = 0
         self.readers = Readers()
         self.snapshots: Series | None = None  # of the dataset, while workers are being started
-        self._warned = 0.0, 0.0  # when that wait began, and how long it lasts until the next time
+        self._stalls = stalls.Watch(self.group)
         iterator._worker_result_queue = self.receiver
         iterator._workers_done_event = self.config.done
         setattr(iterator, registry.SESSION, self)
@@ -75,6 +75,7 @@ class LoaderSession:
         if self.group.tasks:
             self.receiver.resume(self.group.workers)
             self._epochs.begin(time.monotonic())
+            self._stalls = stalls.Watch(self.group)
         else:
             self._remember_tasks(self._iterator())
 
@@ -84,12 +85,10 @@ class LoaderSession:
 
     def wait_for_starts(self) -> None:
         """Before torch gives the workers their last seconds, of which a start must take none."""
-        began = time.monotonic()
         while self._pid == os.getpid() and (starting := self._still_starting()):
             time.sleep(0.005)
-            self._warn_if_stalled(
-                began, time.monotonic(), [AwaitedBatch(each, None) for each in starting]
-            )
+            if self.config.settings.diagnose and (now := time.monotonic()) >= self._stalls.due:
+                self._stalls.look(now, [AwaitedBatch(each, None) for each in starting])
 
     def close(self) -> None:
         """Drop the unread batches now: later loaders' workers may have inherited the channel."""
@@ -108,6 +107,8 @@ class LoaderSession:
                 self._memory_warnings.check(
                     now, is_warm=self._results > 3 * len(self.group.workers)
                 )
+            if now >= self._stalls.due and self.config.settings.diagnose:
+                self._stalls.look(now, self._awaited(iterator))
             # All that a dead worker sent has been delivered if the channel was empty after that.
             was_drained = self.receiver.found_empty_at > dead_since
             try:
@@ -137,13 +138,11 @@ class LoaderSession:
                 ) from cause
             if iterator._timeout > 0 and self._still_starting():
                 deadline = now + timeout
-            if now >= deadline and not dead and iterator._timeout > 0:
+            if now >= deadline and not dead:
+                if iterator._timeout <= 0:
+                    return False, None
                 words = f"DataLoader timed out after {iterator._timeout} seconds"
                 raise _error(words, stalls.explain, self.group, all_awaited)
-            if not dead:
-                self._warn_if_stalled(self._epochs.requested_at, now, all_awaited)
-                if now >= deadline:
-                    return False, None
 
     def death(
         self, worker_id: int, pid: int | None, code: int | None, owed: int | None = None
@@ -166,15 +165,6 @@ class LoaderSession:
         kinds = iterator._auto_collation, self.config.with_state
         self.group.tasks = [IndexQueue(each, most, *kinds) for each in queues]
         queues[:] = self.group.tasks
-
-    def _warn_if_stalled(self, since: float, now: float, all_awaited: list[AwaitedBatch]) -> None:
-        due = self._warned[1] if self._warned[0] == since else stalls.FIRST_WARNING
-        if now - since >= due and self.config.settings.diagnose:
-            self._warned, unread = (since, 3 * (now - since)), self.receiver.qsize()
-            with ignoring(OSError):
-                words = stalls.explain(self.group, all_awaited)
-                if self.receiver.qsize() <= unread:  # or a batch has come while it looked
-                    stalls.warn(now - since, words)
 
     def _awaited(self, iterator: Any) -> list[AwaitedBatch]:
         if resuming := sorted(self.receiver.yet_to_resume.copy()):

@@ -102,7 +102,7 @@ class _Worker:
     def __init__(self, config: WorkerConfig, arguments: dict[str, Any]) -> None:
         self.config = config
         self._is_batched = arguments.get("auto_collation", False)
-        self._is_stream = self._follows_samples = False
+        self._names_samples = self._follows_samples = False
         self._task: tuple[int, Any] | None = None  # a batch's number and its indices
         self._collate_fn, self._init_fn = arguments["collate_fn"], arguments["init_fn"]
         self._indices = arguments["index_queue"]
@@ -129,9 +129,9 @@ class _Worker:
         if self._init_fn is not None:
             self._init_fn(worker_id)
         dataset = getattr(get_worker_info(), "dataset", None)
-        self._is_stream = isinstance(dataset, IterableDataset)
+        self._names_samples = not isinstance(dataset, IterableDataset)
         if config.settings.diagnose and self._is_batched:
-            self._follows_samples = self._is_stream or _reads_in_turn(dataset)
+            self._follows_samples = not self._names_samples or _reads_in_turn(dataset)
 
     def collate(self, samples: Any) -> Any:
         return self.sender.collate(self._collate_fn, samples)
@@ -157,7 +157,7 @@ class _Worker:
 
     def blame(self, failure: ExceptionWrapper) -> None:
         """What failed as the worker started is delivered in a batch's place, but has no sample."""
-        if self._task is not None and not self._is_stream and "in fetch\n" in failure.exc_msg:
+        if self._task is not None and self._names_samples:
             member = self.sender.meter.member
             which = samples.name(*self._task, self._is_batched, member.position)
             where = activity.describe(member.activity)

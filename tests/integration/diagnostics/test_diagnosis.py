@@ -73,7 +73,7 @@ def test_exit_status_is_not_blamed_on_memory():
     assert "exited with status 3; no signal or OOM killer" in failure_of(lambda _: os._exit(3))
 
 
-def test_plain_kill_is_not_blamed_on_memory_or_on_older_oom_kills(machine):
+def test_bare_kill_is_not_blamed_on_memory_or_on_older_oom_kills(machine):
     machine.join(2)
     machine.group(GIB, charged=0, kills=4)
     machine.host(64 * GIB, 60 * GIB, kills=9)
@@ -127,7 +127,7 @@ def test_one_warning_comes_before_the_limit_and_page_cache_causes_none(machine, 
     machine.group(8 * GIB, charged=8 * GIB, cache=GIB // 2)
     [warning] = load_for_a_while()
     assert "7.5 GiB of the cgroup's memory limit of 8 GiB" in warning
-    assert re.search(r"pool has 64 MiB.*the trainer \d.* 2 worker", warning)
+    assert re.search(r"pool has 8 MiB.*the trainer \d.* 2 worker", warning)
 
 
 def spin():

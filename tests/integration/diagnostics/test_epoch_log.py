@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import shmpool
-from forked import Warnings, fork, in_fork
+from forked import FORK, Warnings, fork, in_fork
 from shmpool._diagnostics.epochs import cores, epoch_log
-from support import MIB, Numbered, call, check, check_epoch, items, loader, pattern, stack
+from support import MIB, Numbered, call, check, check_epoch, items, loader, pattern, python, stack
 
 
 @pytest.fixture
@@ -119,6 +119,12 @@ class OneShard(IterableDataset):
             yield time.sleep(0.02) or index
 
 
+class ReadsWholeBatches(Numbered):
+    def __getitems__(self, indices):
+        time.sleep(0.2 if indices[0] % 32 == 16 else 0.03)  # one sample in 32 is slow
+        return [self[index] for index in indices]
+
+
 def slow_at(indices, seconds):
     return Numbered(200, visit=lambda index: time.sleep(seconds if index in indices else 0.001))
 
@@ -135,6 +141,7 @@ JOBS = {
     "one_sample": (slow_at([77], 1), {}, r"look at .* sample 77, took 1\.\d+ s"),
     "the_very_first": (slow_at([0], 1), {}, r"look at .* sample 0, took 1\.\d+ s"),
     "one_in_61": (slow_at(range(9, 200, 61), 0.5), {}, r"look at .* sample (9|70|131|192),"),
+    "getitems": (ReadsWholeBatches(200), {}, r"look at the slowest samples.* 0\.2\d s"),
     "collate": (Numbered(80), {"collate_fn": collate_slowly}, "make collate_fn faster"),
     "one_shard": (OneShard(), {}, "split .* 3 of 4 workers got no data"),
     "no_workers": (slow_at((), 0), {"num_workers": 0, "timeout": 0}, r"try num_workers=\d+"),
@@ -147,6 +154,16 @@ def test_advice_names_where_a_real_loops_wait_came_from(reports, job):
     forking = {"num_workers": 4, "multiprocessing_context": None if job == "no_workers" else "fork"}
     words = advice_on(loader(dataset, 4, **forking | options))
     assert re.match(expected, words) and reports[-1].endswith(words), reports
+
+
+def test_samples_that_wait_for_one_lock_get_twice_the_workers_and_a_way_to_tell(reports):
+    def read_under_the_lock(_):
+        with lock:
+            time.sleep(0.02)
+
+    lock = FORK.Lock()
+    words = advice_on(items(read_under_the_lock, 40, num_workers=2, persistent_workers=True))
+    assert re.match(r"use more workers: try num_workers=4\..* If .* lock", words), words
 
 
 def test_wait_for_the_first_batch_of_persistent_workers_is_named(reports):
@@ -185,7 +202,7 @@ def run_short_epochs():
 def test_short_epochs_are_summed_up_between_the_pools_two_lines():
     _, err = call(run_short_epochs, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1", "RANK": "3"})
     start, summary, end = re.split(r"\n(?! )", err.strip())
-    assert start.startswith("shmpool (rank 3): version 0.2.0 reserved 64 MiB")
+    assert start.startswith("shmpool (rank 3): version 0.3.0 reserved 8 MiB")
     assert summary.startswith("shmpool (rank 3): 5 short epochs of Numbered: 10 batches")
     assert re.fullmatch(r".*rank 3.* peak use was \S+ KiB; suggested SHMPOOL_SIZE=1MiB", end)
 
@@ -206,6 +223,17 @@ def test_log_says_once_when_a_speed_up_is_off(reports, monkeypatch):
     monkeypatch.setattr(shmpool._base._core, "start_worker_memory", lambda *_: [remark])
     check_epoch(loader(Numbered(8), multiprocessing_context="fork"), 8)
     assert reports.count(remark) == 1
+
+
+@pytest.mark.parametrize("first", ["iniconfig", pytest.param("os", marks=pytest.mark.long)])
+def test_log_says_once_which_import_leaves_loaders_without_a_fork_server_of_their_own(first):
+    code = (
+        f"import {first}, torch; options = dict(multiprocessing_context='forkserver');"
+        " list(torch.utils.data.DataLoader(range(2), num_workers=2, **options))"
+    )
+    _, err = python("-c", code, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1"})
+    found = re.findall(r"no fork server of their own.* (\w+) was imported before torch", err)
+    assert found == ["iniconfig"] * (first == "iniconfig")
 
 
 def advice_on(batches):
@@ -237,7 +265,7 @@ def test_slow_start_is_timed_and_persistent_workers_are_advised_with_their_catch
     assert "persistent" not in advice_on(items(int, 4, persistent_workers=True, **options))
 
 
-@pytest.mark.parametrize("on_threads", [False, True], ids=["plain", "on_threads"])
+@pytest.mark.parametrize("on_threads", [False, True], ids=["on_its_own_thread", "on_threads"])
 def test_workers_that_lose_their_cores_to_others_are_not_told_to_multiply(two_cpus, on_threads):
     def job():
         os.sched_setaffinity(0, two_cpus)
@@ -264,13 +292,13 @@ def test_cpu_quota_is_named(version, machine, reports, monkeypatch):
 
     monkeypatch.setattr(cores, "ROOT", str(machine.root))
     group = f"sys/fs/cgroup/{'cpu/' * (version == 1)}pod"
+    machine.join(version, "/pod/job")
     if version == 1:
         machine.write("proc/self/cgroup", "5:cpu,cpuacct:/pod/job\n0::/")
         for name, value in {"quota": 50_000, "period": 100_000}.items():
             machine.write(f"{group}/cpu.cfs_{name}_us", value)
             machine.write(f"{group}/job/cpu.cfs_{name}_us", -1 if name == "quota" else value)
     else:
-        machine.write("proc/self/cgroup", "0::/pod/job")
         machine.write(f"{group}/cpu.max", "50000 100000")
         machine.write(f"{group}/job/cpu.max", "max 100000")
     words = advice_on(items(be_throttled, 30))

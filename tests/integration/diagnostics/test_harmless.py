@@ -4,11 +4,11 @@ import ctypes
 import errno
 import gc
 import os
+import resource
 import select
 import signal
 import socket
 import struct
-import sys
 import threading
 import time
 import warnings
@@ -27,6 +27,8 @@ from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 LIBC = ctypes.CDLL(None, use_errno=True)
 
 IN_OPEN = 0x20
+PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 22, 38
+OPENING_CALLS = {"x86_64": (2, 257, 437), "aarch64": (56, 437)}  # open, openat and openat2
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
 
@@ -107,19 +109,45 @@ def test_worker_with_busy_threads_survives_requests_for_its_stack(requests):
     assert list(batches) == [(set(), True)]
 
 
-def test_loop_opens_no_file_while_it_runs():
+def forbid_this_thread_to_open_files():
+    """The kernel then ends the process at such a call, whether Python or the extension makes it."""
+    if (calls := OPENING_CALLS.get(os.uname().machine)) is None:
+        pytest.skip("the numbers of this processor's system calls are not listed")
+    load_number, skip_unless, answer, kill, allow = 0x20, 0x15, 0x06, 0x80000000, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0)]
+    for number in calls:
+        steps += [(skip_unless, 0, 1, number), (answer, 0, 0, kill)]
+    steps.append((answer, 0, 0, allow))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    assert LIBC.prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    assert LIBC.prctl(PR_SET_SECCOMP, ctypes.c_ulong(2), program) == 0
+
+
+@pytest.mark.parametrize(
+    ("step", "status"),
+    [
+        (int, 0),
+        (lambda: _core.private_bytes(os.getpid()), -signal.SIGSYS),
+        (lambda: Path(__file__).read_bytes(), -signal.SIGSYS),
+    ],
+    ids=["as_it_is", "but_for_one_in_the_extension", "but_for_one_in_python"],
+)
+def test_loop_opens_no_file_while_it_runs(step, status):
     def job():
         shmpool.enable(size="4MiB")
         slow = patient(Numbered(100, visit=lambda _: time.sleep(0.03)))
-        batches, opened = iter(slow), []
+        batches = iter(slow)
         assert check(next(batches)) == [0]
-        sys.addaudithook(lambda event, what: event == "open" and opened.append(what[0]))
+        forbid_this_thread_to_open_files()
         for index in range(1, 100):
             assert check(next(batches)) == [index]
             assert shmpool.epoch_report(slow).batches == index + 1
-        assert opened == []
+            step()
+        os._exit(0)
 
-    in_fork(job)
+    in_fork(job, status=status)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from torch.utils.data import DataLoader
 
 import shmpool
 from failures import (
@@ -20,6 +21,7 @@ from failures import (
     patient,
 )
 from forked import Warnings, in_fork
+from shmpool._diagnostics.failures import stalls
 from support import MIB, Numbered, check, check_epoch, items, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
@@ -116,6 +118,37 @@ def test_slow_batch_is_warned_of_ever_more_rarely_and_then_arrives(tmp_path):
         check_epoch(batches, 8)
     # At a steady rate there would be ten.
     assert 2 <= len(messages) <= 6 and all("wait_at_the_gate" in each for each in messages)
+
+
+def test_batch_that_another_worker_sends_meanwhile_does_not_put_the_warning_off(
+    tmp_path, monkeypatch
+):
+    def explain(*arguments):
+        looks.append(arguments)
+        other.path.touch()
+        wait_until(lambda: len(looks) > 1 or batches._data_queue.qsize())
+        return original(*arguments)
+
+    looks, original = [], stalls.explain
+    monkeypatch.setattr(stalls, "FIRST_WARNING", 0.3)
+    monkeypatch.setattr(stalls, "explain", explain)
+    shmpool.enable(size="4MiB")
+    gates = stuck, other = Gate(tmp_path / "stuck"), Gate(tmp_path / "other")
+    batches = iter(patient(Numbered(2, visit=lambda index: gates[index].wait_at_the_gate(0))))
+    with once_warned(stuck.path.touch) as messages:
+        check_epoch(batches, 2)
+    assert len(looks) == len(messages) > 0 and "worker 0" in messages[0]
+
+
+@pytest.mark.skipif(not hasattr(DataLoader([]), "in_order"), reason="this torch has no in_order")
+@pytest.mark.usefixtures("early_warning")
+def test_stuck_worker_is_named_while_another_keeps_an_unordered_loader_going(tmp_path):
+    shmpool.enable(size="4MiB")
+    gate = Gate(tmp_path / "open")
+    dataset = Numbered(10**6, visit=lambda index: gate.wait_at_the_gate(index) or time.sleep(0.01))
+    with once_warned(gate.path.touch) as messages:
+        assert any(check(batch) == [0] for batch in patient(dataset, in_order=False))
+    assert messages and re.search("worker 0 .* owes batch 0", messages[0])
 
 
 @pytest.mark.usefixtures("early_warning")

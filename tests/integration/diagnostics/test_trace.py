@@ -190,6 +190,25 @@ def test_path_that_cannot_be_written_gets_one_warning(name, tmp_path, monkeypatc
     assert sorted(os.listdir()) == ["fifo", "file"]
 
 
+@pytest.mark.parametrize(
+    ("name", "rank"), [("/dev/stdout", ""), ("/dev/fd/7", ""), ("log", ""), ("/dev/fd/1", "0")]
+)
+def test_file_that_the_job_has_open_is_not_overwritten(name, rank, tmp_path, monkeypatch):
+    def job():
+        os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND), 7 if "7" in name else 1)
+        shmpool.enable()
+        with Warnings() as warnings:
+            list(DataLoader(range(2)))
+        assert len(warnings.containing("the job has it open")) == 1
+
+    (tmp_path / "log").write_text("earlier lines\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHMPOOL_TRACE", name)
+    monkeypatch.setenv("RANK", rank)
+    in_fork(job)
+    assert (tmp_path / "log").read_text() == "earlier lines\n" and os.listdir() == ["log"]
+
+
 def test_trace_that_runs_out_of_room_stays_valid(path):
     def job():
         shmpool.enable()

@@ -43,8 +43,6 @@ def train(pipe):
             time.sleep(0.01)
 
     os.setsid()
-    torch.set_num_threads(1)  # OpenMP hangs in a fork of a process that has used it
-    runtime.batch_pool = runtime.sharing_pool = None
     Path("/proc/self/comm").write_text("evil\x1b[2J\nname")
     shmpool.enable(size="16MiB", max_size="64MiB")
     shared = torch.empty(0).set_(torch.UntypedStorage._new_shared(4 * MIB)).fill_(1)
@@ -59,9 +57,13 @@ def train(pipe):
 
 @pytest.fixture
 def job():
+    """A fork server's child has none of the pools and blocks that earlier tests have left here."""
     here, there = FORK.Pipe()
-    trainer = FORK.Process(target=train, args=(there,))
-    trainer.start()
+    trainer = multiprocessing.get_context("forkserver").Process(target=train, args=(there,))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("batch_pool", "sharing_pool"):  # or the child would be given them
+            patch.setattr(runtime, name, None)
+        trainer.start()
     try:
         assert here.poll(60)
         yield trainer.pid, here.recv(), here
@@ -87,8 +89,7 @@ def test_any_pid_of_a_job_shows_its_pools_and_what_each_worker_is_doing(job):
     assert batches["used_bytes"] == 6 * MIB + 48 <= batches["peak_used_bytes"]
     assert 0 < report["memory"]["available"] <= report["memory"]["limit"]
     assert processes[trainer]["role"] == "trainer"
-    # It also holds the tiny blocks that it has inherited from this process.
-    assert 0 <= processes[trainer]["held_bytes"] - (10 * MIB + 48) < 4096
+    assert processes[trainer]["held_bytes"] == 10 * MIB + 48
     facts = ["role", "worker_id", "activity", "batch"]
     assert [processes[stuck][key] for key in facts] == ["worker", 1, "in the dataset", 3]
     assert [processes[idle][key] for key in facts] == ["worker", 0, "idle", None]
@@ -156,7 +157,7 @@ def test_worker_that_opens_an_iterable_dataset_is_shown_as_starting_in_every_epo
     assert [*epoch, *epoch, *epoch] == ["starting"] * 3
 
 
-def test_stopped_job_is_shown_in_plain_text_and_is_not_harmed(job):
+def test_stopped_job_is_shown_in_printable_text_and_is_not_harmed(job):
     trainer, (_, stuck), pipe = job
     wait_until(lambda: processes_of(trainer)[1][stuck]["batch"] == 3)
     os.killpg(trainer, signal.SIGSTOP)
@@ -193,7 +194,7 @@ def test_pid_that_is_gone_or_has_no_pool_gets_one_line():
 
 @pytest.mark.parametrize(
     ("header", "words"),
-    [(struct.pack("8sQ", b"shmpool", 999), "layout version 999"), (b"other", "is not a pool")],
+    [(struct.pack("8sQ", b"shmpool", 999), "layout version 999"), (b"other", "has no pool")],
 )
 def test_pool_of_another_layout_gets_one_line(header, words, tmp_path):
     with open(tmp_path / "shmpool-abcdef", "w+b") as file:
@@ -206,6 +207,17 @@ def test_pool_of_another_layout_gets_one_line(header, words, tmp_path):
     finally:
         sleeper.kill()
         sleeper.wait()
+
+
+@pytest.mark.usefixtures("pool")
+@pytest.mark.parametrize("name", ["shmpool-trace.json", "shmpool-output"])
+def test_deleted_file_that_is_named_like_a_pool_does_not_hide_the_job(name, tmp_path):
+    with open(tmp_path / name, "w+b", buffering=0) as file:
+        file.write(b"shmpool: a line of a log\n" * 1000)
+        os.unlink(file.name)
+        assert processes_of(os.getpid())[1][os.getpid()]["role"] == "trainer"
+        listed = json.loads(status("--json")[1])["jobs"]
+    assert any(each["pid"] == os.getpid() for found in listed for each in found["processes"])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")

@@ -53,7 +53,7 @@ class Epochs:
         self._workers = getattr(loader, "num_workers", 0)
         self._is_persistent = getattr(loader, "persistent_workers", False)
         self.prefetched = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
-        self.worker_totals: dict[int, WorkerTotals] = {}  # the latest of each worker
+        self._latest_values: dict[int, tuple[Any, ...]] = {}  # of the totals of each worker
         self.need = 0
         # A loader that a dataset runs in a worker is part of that dataset's time.
         self._is_logged = not runtime.in_worker and runtime.wants_log()
@@ -78,7 +78,7 @@ class Epochs:
 
     def begin(self, now: float) -> None:
         self.end()
-        self.worker_totals.clear()
+        self._latest_values.clear()
         self._began = self.requested_at = self._last_call = now
         self._count += 1
         self._batches = 0
@@ -103,12 +103,16 @@ class Epochs:
         if now - began > _SHORTEST_SAMPLER_SPAN and self._trace is not None:
             self._trace.add_span("sampler", began, now)
 
-    def note_arrival(self, worker_id: int, totals: WorkerTotals, receiving: float) -> None:
+    def note_arrival(self, worker_id: int, values: tuple[Any, ...], receiving: float) -> None:
         """The pin-memory thread calls this, if there is one."""
-        self.worker_totals[worker_id] = totals
+        self._latest_values[worker_id] = values
         self._receiving += receiving
-        if self._trace is not None and totals.timeline is not None:
+        if self._trace is not None and (totals := WorkerTotals(*values)).timeline is not None:
             self._trace.add_batch(worker_id, totals.timeline, totals.first_sample_at)
+
+    @property
+    def worker_totals(self) -> dict[int, WorkerTotals]:
+        return {worker: WorkerTotals(*each) for worker, each in self._latest_values.copy().items()}
 
     def next(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
         began = self.requested_at = monotonic()
@@ -147,12 +151,12 @@ class Epochs:
 
     def prefetched_bytes(self) -> int:
         """About what the running epoch has in flight."""
-        totals = [] if self._has_ended else list(self.worker_totals.copy().values())
+        totals = [] if self._has_ended else list(self.worker_totals.values())
         sent = sum(each.uncopied_bytes + each.copied_bytes + each.pickled_bytes for each in totals)
         return int(self.prefetched * sent // max(1, sum(each.batches for each in totals)))
 
     def figures(self) -> Figures:
-        totals = self.worker_totals.copy()  # the pin-memory thread may be adding to them
+        totals = self.worker_totals
         seconds = max(self._last_call, self.requested_at) - self._began
         ready = min((each.first_sample_at / 1e9 for each in totals.values()), default=self._began)
         report = EpochReport(

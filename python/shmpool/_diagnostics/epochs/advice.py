@@ -101,7 +101,7 @@ def _no_workers(figures: Figures) -> str:
     count = max(1, capacity.workers_to_try(loading, cpu))
     return (
         f"try num_workers={count}. With no workers, the loop itself spent {loading:.2f} s of"
-        f" {report.seconds:.2f} s loading its batches.{capacity.caveat()}"
+        f" {report.seconds:.2f} s loading its batches.{capacity.caveats(loading, cpu)}"
     )
 
 
@@ -125,10 +125,13 @@ def _empty_workers(figures: Figures) -> str:
 
 def _laggard(figures: Figures) -> str:
     worker, most, typical = _busiest_worker(figures)
-    return (
-        f"worker {worker} lags. It worked for {most:.2f} s on {figures.batches[worker]:.0f}"
-        f" batches, where a typical worker was done in {typical:.2f} s. Look at the samples or the"
-        " shard that it gets, or set in_order=False."
+    times = f"worked for {most:.2f} s, where a typical worker was done in {typical:.2f} s"
+    if figures.is_stream or figures.report.slowest_sample is not None:
+        return f"worker {worker} lags. It {times}. Look at what it reads, or set in_order=False."
+    return (  # under __getitems__, a batch with one slow sample looks like a slow batch
+        f"look at the slowest samples, which took up to {figures.report.slowest_sample_seconds:.2f}"
+        f" s with their batch. Worker {worker} {times}. If that stays so when the samples are"
+        " shuffled, the worker itself is slow."
     )
 
 
@@ -197,7 +200,7 @@ def _full_pool(figures: Figures) -> str:
 def _uneven_batches(_: Figures) -> str:
     return (
         "raise prefetch_factor. The workers keep up on average, but the batches come unevenly."
-        " With pin_memory=True, the pinning may also be what the loop waits for."
+        " If twice as much is no faster, the loop waits for something else, such as pinning."
     )
 
 

@@ -5,8 +5,10 @@ import os
 
 from .figures import Figures
 
+MACHINE = os.cpu_count() or 1  # the C library opens a file for it, which the loop must not
 _BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _MOST_WORKERS = 32  # that are advised in one step, since each of them takes memory
+_COMPUTING = 0.8  # of the loading's time on a core; with less, what it waits for is a guess
 
 
 class Capacity:
@@ -36,24 +38,25 @@ class Capacity:
         own_time = report.seconds - report.waited_seconds + report.sampler_seconds
         to_keep_up = math.ceil(1.25 * work / max(own_time, 1e-6))
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        is_shared = ranks.isdecimal() and len(self._cpus) == os.cpu_count()
+        is_shared = ranks.isdecimal() and len(self._cpus) == MACHINE
         free = self._cores / max(1, int(ranks)) if is_shared else self._cores
         free -= self._trainer_cores if self._workers else 0
         to_fill_cores = round(free * work / max(cpu, 1e-6))
         batches = report.batches // self._figures.epochs
-        return min(to_keep_up, to_fill_cores, batches, max(_MOST_WORKERS, 2 * self._workers))
+        most = max(2 * self._workers, 2 if cpu < _COMPUTING * work else _MOST_WORKERS)
+        return min(to_keep_up, to_fill_cores, batches, most)
 
-    def caveat(self) -> str:
+    def caveats(self, work: float, cpu: float) -> str:
         """For advice to use more workers."""
-        words = " Each worker must read its own part of the stream, or samples will be repeated."
-        return words if self._figures.is_stream else ""
+        guess = " If that is no faster, the samples wait for something shared, such as a lock."
+        stream = " Each worker must read its own part of the stream, or samples will be repeated."
+        return guess * (cpu < _COMPUTING * work) + stream * self._figures.is_stream
 
     def _affinity(self) -> str | None:
-        machine = os.cpu_count() or 1
         unbound = ("", "false", "none", "disabled")
         binders = [name for name in _BINDERS if os.environ.get(name, "").lower() not in unbound]
         # A place of OpenMP's is one core, which may have two CPUs.
-        is_narrow = len(self._cpus) <= (2 if binders else 1) and len(self._cpus) < machine
+        is_narrow = len(self._cpus) <= (2 if binders else 1) and len(self._cpus) < MACHINE
         if not is_narrow or sum(map(bool, (binders, self._are_all_used, self._did_wait))) < 2:
             return None
         cause = (
@@ -65,7 +68,7 @@ class Capacity:
         cpus = " and ".join(map(str, sorted(self._cpus)))
         return (
             f"let the workers use more cores. Their affinity allows only CPU {cpus}"
-            f" of the machine's {machine}, and the {self._wait}. The likely cause is {cause}."
+            f" of the machine's {MACHINE}, and the {self._wait}. The likely cause is {cause}."
         )
 
     def _threads(self) -> str | None:
@@ -105,8 +108,8 @@ class Capacity:
             )
         if self._are_all_used or (count := self.workers_to_try(work, self._cpu)) <= self._workers:
             return f"make the samples cheaper. The job used {use}, and more workers would not help."
-        doing = "mostly waited, as for storage" if self._cpu < work / 2 else "were busy"
+        doing = "waited, perhaps for storage" if self._cpu < _COMPUTING * work else "were busy"
         return (
             f"use more workers: try num_workers={count}. The workers {doing}, and the job used"
-            f" only {use}.{self.caveat()}"
+            f" only {use}.{self.caveats(work, self._cpu)}"
         )

@@ -1,8 +1,9 @@
 """What limits a worker's use of the cores, and what makes it start threads."""
 
-import os
 import sys
 
+from ..._base import _core
+from ..._base.interrupts import ignoring
 from .. import proc
 
 ROOT = ""  # where proc/ and sys/ are found
@@ -12,26 +13,15 @@ class Quota:
     """The tightest CPU quota of this process's cgroup and its ancestors."""
 
     def __init__(self) -> None:
-        quotas = [(cores, group) for group in _cpu_cgroups() if (cores := _quota_of(group))]
+        quotas = []
+        with ignoring(OSError, UnicodeError):
+            quotas = [(n, group) for group in _core.cpu_cgroups(ROOT) if (n := _quota_of(group))]
         self.cores, self._group = min(quotas, default=(0.0, ""))
 
     def throttled_ns(self) -> int:
         words = proc.read(f"{self._group}/cpu.stat").split() if self.cores else []
         counts = dict(zip(words[::2], words[1::2], strict=False))
         return int(counts.get(b"throttled_time", 0)) + 1000 * int(counts.get(b"throttled_usec", 0))
-
-
-def _cpu_cgroups() -> list[str]:
-    """A container may see its own cgroup at the top of the mount, which is the last of these."""
-    mount, path = "", "/"
-    for line in os.fsdecode(proc.read(f"{ROOT}/proc/self/cgroup")).splitlines():
-        controllers, _, place = line.partition(":")[2].partition(":")
-        if "cpu" in controllers.split(","):
-            mount, path = "/cpu", place
-        elif not controllers and not mount:
-            path = place
-    names = path.rstrip("/").split("/")
-    return [f"{ROOT}/sys/fs/cgroup{mount}{'/'.join(names[:n])}" for n in range(len(names), 0, -1)]
 
 
 def _quota_of(group: str) -> float:

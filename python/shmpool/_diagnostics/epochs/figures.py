@@ -103,11 +103,9 @@ class Figures:
         """Times and counts add up. What describes a state is that of the later epoch."""
         slowest = max(self.report, earlier.report, key=lambda each: each.slowest_sample_seconds)
         report = _sums(self.report, earlier.report)
-        report |= {
-            "private_bytes": self.report.private_bytes,
-            "slowest_sample_seconds": slowest.slowest_sample_seconds,
-            "slowest_sample": slowest.slowest_sample,
-        }
+        report["private_bytes"] = self.report.private_bytes
+        report["slowest_sample_seconds"] = slowest.slowest_sample_seconds
+        report["slowest_sample"] = slowest.slowest_sample
         return dataclasses.replace(
             self,
             report=dataclasses.replace(self.report, **report),

@@ -1,17 +1,20 @@
 """A worker's account of its own time."""
 
+import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from ..._base import _core
 from ..._base.config import Settings
-from ..activity import Activity, Timeline, plain_index
+from ..activity import Activity, Timeline, WorkerTotals, index_to_show
 from .rate_limit import RateLimit
 from .vitals import VitalsReader
 
 # Looking a name up in an enum takes longer than the rest of a switch.
 _DATASET, _COLLATE = int(Activity.DATASET), int(Activity.COLLATE)
 _SENDING, _WAITING = int(Activity.SENDING), int(Activity.WAITING)
+_values_of = operator.attrgetter(*(field.name for field in dataclasses.fields(WorkerTotals)))
 
 
 class WorkerMeter:
@@ -25,8 +28,6 @@ class WorkerMeter:
         self._trace_limit = RateLimit(workers) if settings.trace else None
         self._activity: int = Activity.STARTING
         self._since = member.note(Activity.STARTING, -1)
-        self._first_sample_at = self._slowest = 0
-        self._slowest_index: int | str | None = None
         self._reset()
 
     def switch(self, activity: int) -> None:
@@ -42,47 +43,34 @@ class WorkerMeter:
         self.batch = batch
         self.switch(_DATASET)
         self._spent_before = self._spent.copy()
-        if not self._first_sample_at:
-            self._first_sample_at = self._since
+        if not self._totals.first_sample_at:
+            self._totals.first_sample_at = self._since
             self._reader.begin_epoch(self._since)
 
     def totals(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> tuple[Any, ...]:
-        """Counts the batch that is being sent, and returns the fields of a WorkerTotals."""
-        reader, spent, timeline = self._reader, self._spent, None
+        """Counts the batch that is being sent, and returns the values of a WorkerTotals."""
+        reader, spent, totals = self._reader, self._spent, self._totals
         if self._activity == _SENDING:  # the other messages say that an epoch starts
             self.switch(_SENDING)
             if not self.has_run_out:
-                self._batches += 1
-                self._uncopied += uncopied_bytes
-                self._copied += copied_bytes
-                self._pickled += pickled_bytes
-            timeline = self._end_batch()
+                totals.batches += 1
+                totals.uncopied_bytes += uncopied_bytes
+                totals.copied_bytes += copied_bytes
+                totals.pickled_bytes += pickled_bytes
+            totals.timeline = self._end_batch(totals)
             if (busy := spent[_DATASET] + spent[_COLLATE] + spent[_SENDING]) >= reader.due:
                 reader.read(self._since, busy)
-        return (
-            self._batches,
-            self._first_sample_at,
-            spent[_DATASET],
-            spent[_COLLATE],
-            spent[_SENDING],
-            spent[_WAITING],
-            self._uncopied,
-            self._copied,
-            self._pickled,
-            reader.packed,
-            self._warmup,
-            self._outliers,
-            self._slowest,
-            self._slowest_index,
-            timeline,
-        )
+        totals.dataset_ns, totals.collate_ns = spent[_DATASET], spent[_COLLATE]
+        totals.send_ns, totals.waiting_ns = spent[_SENDING], spent[_WAITING]
+        totals.vitals = reader.packed
+        return _values_of(totals)
 
-    def _end_batch(self) -> Timeline | None:
+    def _end_batch(self, totals: WorkerTotals) -> Timeline | None:
         spent, before, limit = self._spent, self._spent_before, self._trace_limit
-        in_dataset = spent[_DATASET] - before[_DATASET]
-        took, position, self._warmup, self._outliers = self.sample_timer.end_batch(in_dataset)
-        if took > self._slowest:
-            self._slowest, self._slowest_index = took, self._index_at(position)
+        timed = self.sample_timer.end_batch(spent[_DATASET] - before[_DATASET])
+        took, position, totals.warmup_ns, totals.outlier_ns = timed
+        if took > totals.slowest_ns:
+            totals.slowest_ns, totals.slowest_index = took, self._index_at(position)
         if limit is None or self._since < limit.due * 1e9:
             return None
         limit.count(self._since / 1e9)
@@ -92,12 +80,10 @@ class WorkerMeter:
     def _index_at(self, position: int) -> int | str | None:
         if position < 0 and len(self.indices) != 1:
             return None
-        return plain_index(self.indices[position]) if position < len(self.indices) else None
+        return index_to_show(self.indices[position]) if position < len(self.indices) else None
 
     def _reset(self) -> None:
         self.sample_timer = _core.SampleTimer()
         self.has_run_out = False  # then what it sends is the end of its stream, and no batch
         self._spent = [0] * len(Activity)
-        self._batches = self._first_sample_at = self._uncopied = self._copied = self._pickled = 0
-        self._warmup = self._outliers = self._slowest = 0
-        self._slowest_index = None
+        self._totals = WorkerTotals()

@@ -79,7 +79,8 @@ class EpochTrace:
     def add_span(self, name: str, began: float, ended: float, batch: int | None = None) -> None:
         """To the loop's track. Where it would be called often, ask `limit` first."""
         self.limit.count(ended)
-        self._trace.pending.append((_loop_event, self._loop, name, began, ended, batch))
+        args = "" if batch is None else f'"batch":{batch}'
+        self._trace.pending.append((_span, self._loop, name, began * 1e9, ended * 1e9, args))
 
     def add_batch(self, worker_id: int, timeline: Timeline, first_sample_at: int) -> None:
         if worker_id >= len(self._workers):
@@ -87,7 +88,7 @@ class EpochTrace:
         pending, track = self._trace.pending, self._workers[worker_id]
         if worker_id in self._starting:
             self._starting.discard(worker_id)
-            pending.append((_span, track, "start", int(self._began * 1e9), first_sample_at, ""))
+            pending.append((_span, track, "start", self._began * 1e9, first_sample_at, ""))
         pending.append((_batch_events, track, timeline))
 
     def do_chores(self, now: float) -> float:
@@ -108,17 +109,12 @@ class EpochTrace:
             self._trace.write()
 
 
-def _span(track: int, name: str, began_ns: int, ended_ns: int, args: str) -> str:
-    start = began_ns // 1000
+def _span(track: int, name: str, began_ns: float, ended_ns: float, args: str) -> str:
+    start = int(began_ns) // 1000
     return (
         f'{{"ph":"X","pid":{_PID},"tid":{track},"name":"{name}","ts":{start},'
-        f'"dur":{ended_ns // 1000 - start},"args":{{{args}}}}}'
+        f'"dur":{int(ended_ns) // 1000 - start},"args":{{{args}}}}}'
     )
-
-
-def _loop_event(track: int, name: str, began: float, ended: float, batch: int | None) -> str:
-    args = "" if batch is None else f'"batch":{batch}'
-    return _span(track, name, int(began * 1e9), int(ended * 1e9), args)
 
 
 def _batch_events(track: int, timeline: Timeline) -> str:

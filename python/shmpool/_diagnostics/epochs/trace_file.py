@@ -1,5 +1,6 @@
 """The file of a trace: a JSON array that is complete after every write, and of bounded size."""
 
+import errno
 import fcntl
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import os
 from ..._base import log
 from ..._base.descriptors import Descriptor
 from ..._base.interrupts import ignoring, is_interrupt
+from .. import proc
 
 LARGEST = 32 << 20  # bytes; then the file is moved to PATH.1, and another is begun
 _END = b"\n]\n"
@@ -24,6 +26,8 @@ class TraceFile:
         own = _tagged(path, f"pid{os.getpid()}")
         self._path = _tagged(path, f"rank{rank}") if rank else own if is_child else path
         try:
+            if os.path.realpath(path) in proc.open_files().values():  # as /dev/stdout is
+                raise OSError(errno.EBUSY, "the job has it open for something else")
             try:
                 self._open()
             except BlockingIOError:  # another process is writing to it
@@ -68,15 +72,16 @@ class TraceFile:
         self.close()
         log.logger.warning(
             "%s: cannot write the trace to %r: %s. %s, and the job goes on. Set SHMPOOL_TRACE to"
-            " a file in a folder that exists, can be written and has room.",
+            " a file of its own, in a folder that exists, can be written and has room.",
             *(log.process_name(), self._path, error.strerror, fate),
         )
 
 
 def _tagged(path: str, tag: str) -> str:
-    """A directory gets no tag, so that it is refused in every process alike."""
+    """A directory or a device gets no tag, so that it is refused in every process alike."""
+    is_file = os.path.isfile(path) or not (path.endswith("/") or os.path.exists(path))
     stem, extension = os.path.splitext(path)
-    return path if path.endswith("/") or os.path.isdir(path) else f"{stem}.{tag}{extension}"
+    return f"{stem}.{tag}{extension}" if is_file else path
 
 
 def _append(fd: int, events: bytes) -> None:

@@ -87,7 +87,9 @@ class VitalsReader:
         used = resource.getrusage(resource.RUSAGE_SELF)
         # Each page that a process gains costs it a fault, or raises its peak if it is a huge one.
         touched = used.ru_minflt * mmap.PAGESIZE + ((used.ru_maxrss - self._first_peak) << 10)
-        enough = max(_FIRST_FOOTPRINT, self._touched + self._has_footprint() * (1 << 20))
+        enough = max(
+            _FIRST_FOOTPRINT, self._touched + (0 if self._memory.bytes is None else 1 << 20)
+        )
         if self._reads_memory and touched >= enough:
             self.due = min(self.due, busy + _MILLISECOND)
             if now >= self._memory_due:
@@ -99,9 +101,6 @@ class VitalsReader:
             private_bytes=self._private(used.ru_minflt, used.ru_maxrss),
         )
         self.packed = marshal.dumps(tuple(self._vitals))
-
-    def _has_footprint(self) -> bool:
-        return self._memory.bytes is not None
 
     def _private(self, faults: int, peak_kib: int) -> int:
         if (private := self._memory.bytes) is not None:
@@ -135,7 +134,7 @@ class VitalsReader:
 
     def _read_memory(self, now: int) -> None:
         """Each call takes one short step, so that no batch is held up for long."""
-        began, is_routine = time.thread_time_ns(), self._has_footprint()
+        began, is_routine = time.thread_time_ns(), self._memory.bytes is not None
         self._memory.advance(_LONGEST_STEP)
         pause = (time.thread_time_ns() - began) / _BUDGET if is_routine else 30 * _MILLISECOND
         self._memory_due = now + min(int(pause), _LONGEST_PAUSE)

@@ -53,8 +53,7 @@ def name(batch: int, indices: Any, is_batched: bool, position: int) -> str:
     """As in "sample 17 of batch 3", or with no position "batch 3 (samples 5, 17, 2)"."""
     if not is_batched:
         return f"sample {_index(indices)} of batch {batch}"
-    if _is_array(indices):
-        indices = indices.tolist()
+    indices = _as_list(indices)
     if not isinstance(indices, list | tuple | range):
         return f"batch {batch} (samples {_index(indices)})"
     if 0 <= position < len(indices) or len(indices) == 1:
@@ -63,13 +62,12 @@ def name(batch: int, indices: Any, is_batched: bool, position: int) -> str:
     return f"batch {batch} (samples {listed}{f' and {more} more' if more > 0 else ''})"
 
 
-def _is_array(value: object) -> bool:
-    return type(value).__module__ in ("numpy", "torch") and hasattr(value, "tolist")
+def _as_list(value: Any) -> Any:
+    is_array = type(value).__module__ in ("numpy", "torch") and hasattr(value, "tolist")
+    return value.tolist() if is_array else value
 
 
 def _index(index: Any) -> str:
-    if _is_array(index):
-        index = index.tolist()
     short = reprlib.Repr()
     short.maxlist, short.maxstring, short.maxother = _MOST_LISTED, 200, 200
-    return short.repr(index)
+    return short.repr(_as_list(index))

@@ -1,6 +1,7 @@
 """Why a loader is still waiting. The worker may be healthy, so it is sent no signal."""
 
 import os
+import textwrap
 import time
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from .stacks import Request
 from .workers import WorkerGroup
 
 FIRST_WARNING = 30.0  # seconds
+_PAUSE = 0.05  # seconds, at least, between two calls of a Watch
+_STILL_WAITING = (
+    "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks the"
+    " same as a stuck one.\n%s"
+)
 _MOST_DESCRIBED = 3
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.2, 1.5  # seconds
 _PY_SPY = "To see where the worker is, run: py-spy dump --pid {}"
@@ -25,10 +31,8 @@ _LEFT_BEHIND = (
     " waiting for one of them, or for a lock that one held, pass"
     " multiprocessing_context='forkserver' to the loader."
 )
-_MOST_THREADS = 12
 _STATES = {
     "T": "a signal or a debugger has stopped it",
-    "t": "a signal or a debugger has stopped it",
     "D": "it is waiting for a disk or a network file system",
 }
 
@@ -40,13 +44,31 @@ class AwaitedBatch(NamedTuple):
     batch: int | None
 
 
-def warn(waited: float, explanation: str) -> None:
-    log.logger.warning(
-        "shmpool: the loader has waited %.0f s, and goes on waiting, since a slow dataset looks"
-        " the same as a stuck one.\n%s",
-        waited,
-        explanation,
-    )
+class Watch:
+    """Warns of a worker that makes no progress with the oldest batch, whatever the others send."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
+        self._state: object = None
+        self.due = self._waited = self._next_warning = 0.0
+
+    def look(self, now: float, all_awaited: list[AwaitedBatch]) -> None:
+        """To be called when `due` has come, while the loop waits."""
+        if (state := self._state_of(all_awaited[0])) != self._state:
+            self._state, self._waited, self._next_warning = state, 0.0, FIRST_WARNING
+        else:  # a longer pause was one of the loop's own steps
+            self._waited += min(now - self.due + _PAUSE, 4 * _PAUSE)
+        self.due = now + _PAUSE
+        if self._waited >= self._next_warning:
+            self._next_warning = 3 * self._waited
+            with ignoring(OSError):
+                words = explain(self._group, all_awaited)
+                if self._state_of(all_awaited[0]) == state:
+                    log.logger.warning(_STILL_WAITING, self._waited, words)
+
+    def _state_of(self, awaited: AwaitedBatch) -> object:
+        member = self._group.member(awaited.worker_id)
+        return awaited, member and (member.batch, member.activity == Activity.IDLE)
 
 
 def explain(group: WorkerGroup, all_awaited: list[AwaitedBatch]) -> str:
@@ -116,12 +138,11 @@ class _Look:
         words = f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
         threads = self._group.threads_at_fork.get(self._awaited.worker_id)
         if threads and state not in _STATES:
-            names = threads[:_MOST_THREADS] + ["..."] * (len(threads) > _MOST_THREADS)
-            words += " " + _LEFT_BEHIND.format(", ".join(names))
+            words += " " + _LEFT_BEHIND.format(textwrap.shorten(", ".join(threads), 300))
         return words
 
     def _status(self) -> tuple[str, float]:
         """The letter for its state, and the seconds of CPU that it has used."""
         fields = proc.read(f"/proc/{self.pid}/stat").rpartition(b")")[2].decode().split()
         ticks = sum(map(int, fields[11:13]))
-        return "".join(fields[:1]), ticks / os.sysconf("SC_CLK_TCK")
+        return "".join(fields[:1]).upper(), ticks / os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,4 @@
-#include "pool/snapshot.h"
+#include "pool/reading.h"
 
 #include <algorithm>
 #include <memory>
@@ -37,40 +37,40 @@ uint64_t live_bytes(const Ledger::Chunk& chunk, const std::vector<bool>& held) {
 
 }  // namespace
 
-Snapshot Snapshot::take(int pid, int fd) {
+PoolReading PoolReading::take(int pid, int fd) {
   const os::File file = os::File::of_process(pid, fd, false);
   const Layout layout = Layout::read(file);
   const auto header = std::make_unique<Header>();
   read_into(*header, file, 0);
-  Snapshot snapshot{.for_batches = layout.purpose == Purpose::kBatches,
-                    .max_size = header->max_size,
-                    .reserved_bytes = header->reserved_bytes,
-                    .used_bytes = 0,
-                    .peak_used_bytes = header->peak_used_bytes,
-                    .members = {}};
+  PoolReading reading{.for_batches = layout.purpose == Purpose::kBatches,
+                      .max_size = header->max_size,
+                      .reserved_bytes = header->reserved_bytes,
+                      .used_bytes = 0,
+                      .peak_used_bytes = header->peak_used_bytes,
+                      .members = {}};
   std::vector<Slot> slots;
   for (Slot slot = 0; slot < kMaxProcesses; ++slot) {
     const Member& member = header->members[slot];
     const uint64_t serial = header->ledger.serials[slot];
     if (serial == 0 || member.pid <= 0 || !file.byte_is_locked(slot)) continue;
     slots.push_back(slot);
-    snapshot.members.push_back({.pid = member.pid,
-                                .worker_id = member.worker_id,
-                                .is_creator = serial == header->creator.serial,
-                                .activity = member.activity,
-                                .since = member.since,
-                                .batch = member.batch,
-                                .held_bytes = 0});
+    reading.members.push_back({.pid = member.pid,
+                               .worker_id = member.worker_id,
+                               .is_creator = serial == header->creator.serial,
+                               .activity = member.activity,
+                               .since = member.since,
+                               .batch = member.batch,
+                               .held_bytes = 0});
   }
   const auto chunk = std::make_unique<Ledger::Chunk>();
   for (uint64_t number = 0; number < std::min(header->ledger.chunks, kMaxChunks); ++number) {
     read_into(*chunk, file, layout.chunks_at + (number * sizeof(Ledger::Chunk)));
     std::vector<bool> held(kChunkBlocks);
     for (size_t position = 0; position < slots.size(); ++position)
-      snapshot.members[position].held_bytes += held_bytes(*chunk, slots[position], held);
-    snapshot.used_bytes += live_bytes(*chunk, held);
+      reading.members[position].held_bytes += held_bytes(*chunk, slots[position], held);
+    reading.used_bytes += live_bytes(*chunk, held);
   }
-  return snapshot;
+  return reading;
 }
 
 }  // namespace shmpool

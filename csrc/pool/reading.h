@@ -11,7 +11,7 @@
 
 namespace shmpool {
 
-struct MemberSnapshot {
+struct MemberReading {
   int pid, worker_id;
   bool is_creator;
   uint64_t activity, since;
@@ -19,13 +19,13 @@ struct MemberSnapshot {
   uint64_t held_bytes;
 };
 
-struct Snapshot {
+struct PoolReading {
   bool for_batches;
   uint64_t max_size, reserved_bytes, used_bytes, peak_used_bytes;
-  std::vector<MemberSnapshot> members;
+  std::vector<MemberReading> members;
 
   // Throws ForeignFile if the descriptor is not a pool of this release.
-  static Snapshot take(int pid, int fd);
+  static PoolReading take(int pid, int fd);
 };
 
 }  // namespace shmpool

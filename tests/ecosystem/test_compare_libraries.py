@@ -48,13 +48,42 @@ if __name__ == "__main__":
         for batch in loader:
             pass
 """
+TRAINER = """
+import sys
+import torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x) - labels).square().mean()}
+
+def rows(count):
+    return [{"x": torch.rand(8), "labels": torch.rand(1)} for _ in range(count)]
+
+arguments = transformers.TrainingArguments(
+    sys.argv[1], use_cpu=True, report_to=[], dataloader_num_workers=1, num_train_epochs=100,
+    eval_strategy="epoch", save_steps=2, save_total_limit=1,
+)
+trainer = transformers.Trainer(Model(8, 1), arguments, None, rows(64), rows(16))
+trainer.train()
+"""
+MONAI = """
+import torch
+from monai.data import DataLoader, Dataset, MetaTensor
+from monai.transforms import Compose, RandFlipd, RandSpatialCropd
+
+volumes = [{"image": MetaTensor(torch.rand(1, 8, 8, 8))} for _ in range(16)]
+transform = Compose([RandSpatialCropd("image", 4), RandFlipd("image", 0.5)]).set_random_state(0)
+for dataset in (Dataset(volumes, transform), Dataset(volumes[:8])):
+    list(DataLoader(dataset, batch_size=4, num_workers=1))
+"""
 
 pytestmark = pytest.mark.timeout(900)
 
 
 def compare(source, folder, *arguments, options=()):
     (script := folder / "train.py").write_text(source)
-    command = ["-m", "shmpool", "compare", "--rounds=1", "--batches=30", "--json", *options]
+    command = ["-m", "shmpool", "compare", "--yes", "--rounds=1", "--batches=30", "--json"]
+    command += options
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     out, _ = python(*command, "--", sys.executable, script, *arguments, env=env, timeout=850)
     result = json.loads(out)
@@ -75,3 +104,17 @@ def test_lightning_has_a_table_for_training_and_one_for_validation(ranks, tmp_pa
 def test_torchdata_loader_is_seen_and_given_workers(tmp_path):
     (loader,) = compare(TORCHDATA, tmp_path, options=["--workers=2"])["loaders"]
     assert loader["rows"][0]["workers"] == 2 and loader["made_at"] == "train.py:6"
+
+
+def test_trainers_loaders_are_headed_by_the_scripts_line_and_its_checkpoint_is_whole(tmp_path):
+    result = compare(TRAINER, tmp_path, tmp_path / "out")
+    loaders = [(each["samples"], each["made_at"]) for each in result["loaders"]]
+    assert loaders == [(64, "train.py:17"), (16, "train.py:17")]
+    assert all((each / "trainer_state.json").stat().st_size for each in tmp_path.glob("out/check*"))
+    assert list(tmp_path.glob("out/check*"))
+
+
+def test_monais_addresses_are_named_and_all_else_is_compared(tmp_path):
+    random, fixed = (each["batches"] for each in compare(MONAI, tmp_path)["loaders"])
+    assert random["unstable_fields"] and fixed["unstable_fields"] == []
+    assert all(".applied_operations[" in field for field in random["unstable_fields"])

@@ -68,6 +68,7 @@ MAKERS = {
     "no elements": lambda n: torch.zeros(n, 0),
     "conjugate": lambda n: torch.tensor(1j).conj() if n == 1 else torch.tensor(1j),
     "gradient": lambda n: torch.full((2,), n * 1.0, requires_grad=True),
+    "requires_grad": lambda n: torch.zeros(2, requires_grad=n == 1),
     "sparse": lambda n: (torch.eye(3) * n).to_sparse(),
     "compressed": lambda n: (torch.eye(3) * n).to_sparse_csr(),
     "jagged": lambda n: torch.nested.nested_tensor([torch.ones(n), torch.ones(3)]),
@@ -114,9 +115,26 @@ def test_equal_values_match_and_unequal_ones_do_not(make):
     assert digest(one)[1] == []
 
 
-def test_strides_and_the_order_of_a_set_do_not_count():
-    columns = torch.arange(12).view(3, 4)[:, ::2]
-    assert digest([columns, columns.numpy()]) == digest([c := columns.contiguous(), c.numpy()])
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.Tensor.numpy])
+def test_gaps_and_the_order_of_strides_count_and_the_size_of_a_gap_does_not(convert):
+    def of(*strides):
+        return str(digest(convert(torch.zeros(1000).as_strided((2, 1, 3, 4), strides))))
+
+    alike = [
+        [(12, 12, 4, 1), (12, 99, 4, 1)],
+        [(13, 1, 4, 1), (100, 1, 4, 1)],
+        [(15, 1, 5, 1), (60, 1, 20, 1)],
+        [(16, 1, 5, 1), (100, 1, 20, 1)],
+        [(24, 1, 8, 2), (120, 1, 40, 10)],
+        [(12, 1, 1, 3)],
+        [(1, 1, 2, 6)],
+        [(0, 1, 4, 1)],
+    ]
+    found = [{of(*strides) for strides in group} for group in alike]
+    assert all(len(group) == 1 for group in found) and len(set.union(*found)) == len(alike)
+
+
+def test_order_of_a_set_does_not_count():
     one, other = map(set, [(0, 8), (8, 0)])
     assert list(one) != list(other) and digest(one) == digest(other)
 

@@ -12,7 +12,6 @@ import torch
 
 Parts = list[tuple[str, Any]]  # each with its step in a path, or with "" if it gets no place
 
-_MOST_PLACES = 1024
 _DEEPEST_SETS = 3
 _SCALARS: dict[type, Any] = {
     int: lambda value: int.__format__(value, "x"),
@@ -20,7 +19,7 @@ _SCALARS: dict[type, Any] = {
     complex: complex.__repr__,
     str: str.__repr__,
 }
-_CONSTANTS = (type(None), type(...), torch.dtype, torch.device, torch.layout)
+_CONSTANTS = (bool, type(None), type(...), torch.dtype, torch.device, torch.layout)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
 _SEQUENCES = (list, tuple, collections.deque)
 _HOOKS = {"__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"}
@@ -29,11 +28,11 @@ _PURE_REDUCERS = {"builtins", "array", "datetime", "decimal", "fractions", "path
 _PURE_REDUCERS |= {"numpy", "pandas", "pyarrow", "PIL"}
 
 
-def digest(batch: object) -> tuple[dict[str, str], list[str]]:
+def digest(batch: object, most_places: int = 1024) -> tuple[dict[str, str], list[str]]:
     """Return a description and a hash for each place, and the types that could not be read."""
     unread: set[str] = set()
     with torch._C.DisableTorchFunction():
-        return _Walk(collections.ChainMap(), unread).places(batch), sorted(unread)
+        return _Walk(collections.ChainMap(), unread).places(batch, most_places), sorted(unread)
 
 
 class _Walk:
@@ -41,17 +40,17 @@ class _Walk:
         self._seen = seen  # it keeps each object alive, so that no other can take its id
         self._unread = unread
 
-    def places(self, root: object) -> dict[str, str]:
+    def places(self, root: object, most: int) -> dict[str, str]:
         """A container with more parts than its share of the places is hashed as one place."""
         found: dict[str, tuple[str, Any]] = {}
-        pending = [("", root, _MOST_PLACES)]
+        pending = [("", root, most)]
         while pending:
             place, value, share = pending.pop()
             try:
                 words, data, parts = self._open(value)
             except Exception:  # an object that resists must not fail the program
-                self._unread.add(_name(type(value)))
-                words, data, parts = _name(type(value)), b"", []
+                self._unread.add(type(value).__qualname__)
+                words, data, parts = type(value).__qualname__, b"", []
             if place not in found:
                 found[place] = words, hashlib.sha256()
             found[place][1].update(f"{words}:{len(data)}:{len(parts)}:".encode())
@@ -62,20 +61,17 @@ class _Walk:
 
     def _open(self, value: Any) -> tuple[str, Any, Parts]:
         """Return a description of the value, its own bytes, and the values in it."""
-        kind = type(value)
-        name = _name(kind)
+        kind, name = type(value), type(value).__qualname__
         if kind in _SCALARS:
             return name, _SCALARS[kind](value).encode(), []
-        if kind is bool or kind in _CONSTANTS:
-            return name, repr(value).encode(), []
+        if kind in _CONSTANTS or issubclass(kind, np.dtype):
+            return name, str(value).encode(), []
         if kind in (bytes, bytearray, memoryview):
             return name, bytes(value), []
         if issubclass(kind, _NAMED):
             return name, f"{value.__module__}.{value.__qualname__}".encode(), []
         if issubclass(kind, np.generic):
             return _open_array(name, np.asarray(value))
-        if issubclass(kind, np.dtype):
-            return name, str(value).encode(), []
         if kind is not tuple:  # a cycle always passes through something else
             if id(value) in self._seen:
                 return f"{name}, again", b"%d" % self._seen[id(value)][0], []
@@ -118,7 +114,7 @@ class _Walk:
         if len(self._seen.maps) > _DEEPEST_SETS:
             self._unread.add("deeply nested set")
             return ""
-        return str(_Walk(self._seen.new_child(), self._unread).places(value))
+        return str(_Walk(self._seen.new_child(), self._unread).places(value, 1))
 
 
 def _open_tensor(name: str, tensor: torch.Tensor) -> tuple[str, Any, Parts]:
@@ -127,6 +123,7 @@ def _open_tensor(name: str, tensor: torch.Tensor) -> tuple[str, Any, Parts]:
     words = f"{name} {tensor.dtype} {tuple(tensor.shape)}".replace("torch.", "")
     if not tensor.is_cpu:
         words += f" on {tensor.device.type}"
+    words += " with requires_grad" * tensor.requires_grad
     if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return words, b"", []  # a subclass that wraps tensors has them among its attributes
     tensor = torch.Tensor.detach(tensor)
@@ -139,7 +136,7 @@ def _open_tensor(name: str, tensor: torch.Tensor) -> tuple[str, Any, Parts]:
     # Tensor.numpy would forbid the program to resize the storage afterwards.
     data: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
     data.owner = dense
-    return words, data, []
+    return words + _arrangement(tensor.shape, tensor.stride(), 1), data, []
 
 
 def _open_array(name: str, array: Any) -> tuple[str, Any, Parts]:
@@ -148,7 +145,17 @@ def _open_array(name: str, array: Any) -> tuple[str, Any, Parts]:
         return words, b"", [(_step(field, 0), array[field]) for field in array.dtype.names]
     if array.dtype.hasobject:
         return words, b"", [("", item) for item in array.ravel().tolist()]
-    return words, array.tobytes(), []
+    return words + _arrangement(array.shape, array.strides, array.itemsize), array.tobytes(), []
+
+
+def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...], packed: int) -> str:
+    """What decides whether `contiguous` or `reshape` copies, which the size of a gap does not."""
+    dimensions = [number for number, size in enumerate(shape) if size > 1 and all(shape)]
+    found: list[int | str] = []
+    for number in sorted(dimensions, key=lambda number: (abs(strides[number]), -number)):
+        found += [number] if strides[number] == packed else ["gap", number]
+        packed = strides[number] * shape[number]
+    return "" if found == dimensions[::-1] else f" with dimensions in memory as {found[::-1]}"
 
 
 def _attributes(value: object) -> Parts:
@@ -188,7 +195,3 @@ def _step(key: object, number: int) -> str:
     if type(key) is str:
         return f'["{key}"]'
     return f"[{key}]" if type(key) is int else f"[key {number}]"
-
-
-def _name(kind: type) -> str:
-    return kind.__qualname__

@@ -1,6 +1,5 @@
 """The wrappers around torch's loaders, which are the same on both sides of a comparison."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -8,38 +7,39 @@ import os
 import sys
 import threading
 import time
+import traceback
+import types
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.multiprocessing
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import seeds
-from .recorder import Plan, Recorder
+from .digest import digest
+from .recorder import Recorder
 
 Method = Callable[..., Any]
 
 _ORIGIN, _EPOCH = "_shmpool_compare_origin", "_shmpool_compare_epoch"
-# These stand between a constructor and the line that a user would look for.
-_WRAPPERS = ("typing", "lightning", "pytorch_lightning")
-
-
-@dataclasses.dataclass
-class _Epoch:
-    loader: int
-    number: int
-    start_seconds: float  # which count towards the wait for its first batch
+_NOT_THE_PROGRAM = "-packages/", "<frozen ", os.path.dirname(os.__file__), os.path.dirname(__file__)
+_LONGEST_FOLDER = 80  # for the address of a socket
 
 
 def install() -> None:
-    plan = Plan(**json.loads(os.environ["_SHMPOOL_COMPARE_PLAN"]))
-    Path(plan.folder, "installed").touch()  # first, since another user's process cannot report
+    orders = types.SimpleNamespace(**json.loads(os.environ["_SHMPOOL_COMPARE_ORDERS"]))
+    os.listdir(orders.folder)  # this fails first in another user's process, which cannot report
+    if len(orders.folder) < _LONGEST_FOLDER:  # a killed job would leave its sockets behind
+        vars(torch.multiprocessing.current_process())["_config"].setdefault(
+            "tempdir", orders.folder
+        )
     seeds.install()
-    probe = _Probe(plan)
+    probe = _Probe(orders)
     probe.watch(DataLoader)
     _wrap(_BaseDataLoaderIter, "__next__", probe.next)
+    if orders.lists_samples:
+        _wrap(_BaseDataLoaderIter, "__init__", probe.list_samples)
 
     def init_subclass(cls: Any, /, **options: Any) -> None:
         """Some loaders, such as torchdata's, never call the methods of their base class."""
@@ -52,14 +52,14 @@ def install() -> None:
 
 
 class _Probe:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, orders: Any) -> None:
+        self._orders = orders
         self._epochs = itertools.count()
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
 
     def _begin_process(self) -> None:
-        self._recorder = Recorder(self._plan)
+        self._recorder = Recorder(self._orders)
         self._fetching: set[int] = set()  # the threads that are inside next()
 
     def watch(self, kind: type) -> None:
@@ -69,53 +69,74 @@ class _Probe:
 
     def _init(self, original: Method, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        caller = sys._getframe(2)
-        while caller.f_back and caller.f_globals.get("__name__", "").startswith(_WRAPPERS):
-            caller = caller.f_back
-        line = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-        vars(loader)[_ORIGIN] = self._recorder.origin(line)
+        callers = list(traceback.walk_stack(sys._getframe(2)))
+        frame, line = next((each for each in callers if _is_the_programs(each[0])), callers[0])
+        place = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        vars(loader)[_ORIGIN] = self._recorder.origin(place)
 
     def _iter(self, original: Method, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside_a_dataset() or "num_workers" not in vars(loader):
             return original(loader, *args, **kwargs)
-        self._recorder.hold_if_done()
         in_order = vars(loader).setdefault("_shmpool_in_order", getattr(loader, "in_order", True))
         self._adjust(loader)
         began = time.perf_counter()
         iterator = original(loader, *args, **kwargs)
-        seconds = time.perf_counter() - began
+        took = time.perf_counter() - began  # it counts as a wait for the first batch
         if isinstance(iterator, _BaseDataLoaderIter):
             number = self._recorder.number_of(loader, vars(loader).get(_ORIGIN, ("", 0)), in_order)
-            vars(iterator)[_EPOCH] = _Epoch(number, next(self._epochs), seconds)
+            vars(iterator)[_EPOCH] = {"loader": number, "epoch": next(self._epochs), "iter": took}
         return iterator
 
+    def list_samples(self, original: Method, iterator: Any, loader: Any, /) -> None:
+        original(iterator, loader)
+        if isinstance(loader.dataset, IterableDataset) and not self._is_inside_a_dataset():
+            iterator._collate_fn = _Listing(iterator._collate_fn, iterator._auto_collation)
+
     def next(self, original: Method, iterator: Any, /) -> Any:
+        has_list = isinstance(vars(iterator).get("_collate_fn"), _Listing)
         epoch = vars(iterator).get(_EPOCH)
         if epoch is None or self._is_inside_a_dataset():
-            return original(iterator)
+            return original(iterator)[0] if has_list else original(iterator)
         self._recorder.hold_if_done()
         self._fetching.add(threading.get_ident())
-        began = time.perf_counter()
+        event, batch, samples = "end", None, "[]"
+        began = time.perf_counter() - epoch.pop("iter", 0)
         try:
-            batch = original(iterator)
+            batch, samples = original(iterator) if has_list else (original(iterator), samples)
+            event = "batch"
+            return batch
         finally:
             self._fetching.discard(threading.get_ident())
-        waited, epoch.start_seconds = time.perf_counter() - began + epoch.start_seconds, 0
-        self._recorder.note(epoch.loader, epoch.number, waited, batch)
-        return batch
+            self._recorder.note(event, batch, began=began, samples=samples, **epoch)
 
     def _is_inside_a_dataset(self) -> bool:
         return get_worker_info() is not None or threading.get_ident() in self._fetching
 
     def _adjust(self, loader: Any) -> None:
-        if self._plan.checks:
+        if self._orders.checks:
             loader.in_order = True  # or timing would decide which worker draws for which batch
-        if self._plan.workers is not None:
-            loader.num_workers = self._plan.workers
-            if self._plan.workers == 0:
+        if self._orders.workers is not None:
+            loader.num_workers = self._orders.workers
+            if self._orders.workers == 0:
                 loader.timeout = 0
             else:
                 loader.prefetch_factor = loader.prefetch_factor or 2
+
+
+class _Listing(NamedTuple):
+    """A collate_fn that gives the digests of a batch's samples beside the batch."""
+
+    collate_fn: Method
+    is_batched: bool
+
+    def __call__(self, data: Any) -> tuple[Any, str]:
+        listed = json.dumps([digest(each, 32)[0] for each in (data if self.is_batched else [data])])
+        return self.collate_fn(data), listed
+
+
+def _is_the_programs(frame: Any) -> bool:
+    is_main = frame.f_globals.get("__name__") == "__main__"
+    return is_main or not any(part in frame.f_code.co_filename for part in _NOT_THE_PROGRAM)
 
 
 def _unless_shmpool(original: Method, new_strategy: str) -> None:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import fcntl
 import json
 import os
@@ -20,18 +19,14 @@ from torch.utils.data import IterableDataset, Subset
 
 from .digest import digest
 
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    folder: str
-    batches: int
-    workers: int | None
-    checks: bool  # a run either hashes its batches or is timed
+# A thread whose innermost frame is in one of these is waiting for another thread or process.
+_WAITING = ("threading", "selectors", "concurrent.futures.thread", __name__)
+_LONGEST_STEP = 30  # seconds; for so long a process's other threads may go on working
 
 
 class Recorder:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, orders: Any) -> None:
+        self._orders = orders
         self._lock = threading.RLock()
         self._path: Path | None = None
         self._loaders: dict[object, int] = {}
@@ -44,39 +39,35 @@ class Recorder:
         return line, self._made[line]
 
     def number_of(self, loader: Any, origin: tuple[str, int], in_order: bool) -> int:
-        name, samples, selection = _describe(loader.dataset)
-        key = origin, name, samples, selection, loader.batch_size
+        about = {"made_at": origin[0], "in_order": bool(in_order), **_describe(loader)}
+        key = origin, loader.batch_size, str(about)
         with self._lock:
             if key not in self._loaders:
                 self._loaders[key] = len(self._loaders)
-                self._write(
-                    event="loader",
-                    dataset=name,
-                    samples=samples,
-                    made_at=origin[0],
-                    workers=int(loader.num_workers),
-                    in_order=bool(in_order),
-                )
+                with contextlib.suppress(Exception):  # a sampler need not have a length
+                    about["length"] = 0 if about["is_stream"] else len(loader)
+                self._write(event="loader", workers=int(loader.num_workers), **about)
             return self._loaders[key]
 
-    def note(self, loader: int, epoch: int, waited: float, batch: object) -> None:
-        record = {"loader": loader, "epoch": epoch, "waited": waited, "at": time.perf_counter()}
-        checked: dict[str, Any] = {}
-        if self._plan.checks:
-            checked["places"], checked["unread"] = digest(batch)
-            checked["pooled"] = _has_pool()
+    def note(self, event: str, batch: object, **record: Any) -> None:
+        """The event is "batch", or "end" if the loader has raised an exception in its place."""
+        record["at"] = time.perf_counter()
+        if self._orders.checks:
+            record["places"], record["unread"] = digest(batch)
+            pool = sys.modules.get("shmpool")
+            record["pooled"] = pool is not None and pool.stats().reserved_bytes > 0
         with self._lock:
             self._made.clear()
-            self._batches += 1
-            if self._batches == self._plan.batches:
-                self._write(event="scratch", folders=_temporary_folders())
-            if self._batches <= self._plan.batches:
-                self._write(event="batch", **record, **checked)
+            self._batches += event == "batch"
+            if self._batches <= self._orders.batches:
+                self._write(event=event, **record)
 
     def hold_if_done(self) -> None:
         """Wait to be killed. The command holds the lock, so getting it means that it has died."""
-        if self._batches >= self._plan.batches:
-            with contextlib.suppress(OSError), open(Path(self._plan.folder, "lock")) as lock:
+        if self._batches >= self._orders.batches:
+            _wait_for_other_threads()
+            with contextlib.suppress(OSError), open(Path(self._orders.folder, "lock")) as lock:
+                self._write(event="held", folders=_temporary_folders())
                 fcntl.flock(lock, fcntl.LOCK_SH)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -84,10 +75,21 @@ class Recorder:
         """The file is not kept open, since the program may close descriptors that it never made."""
         text = json.dumps(record) + "\n"
         if self._path is None:
-            self._path = Path(self._plan.folder, f"{os.getpid()}-{time.monotonic_ns()}.jsonl")
+            self._path = Path(self._orders.folder, f"{os.getpid()}-{time.monotonic_ns()}.jsonl")
             text = json.dumps(_about_process()) + "\n" + text
         with open(self._path, "a") as file:
             file.write(text)
+
+
+def _wait_for_other_threads() -> None:
+    """The loop may lag behind a thread that prefetches, and a thread may be saving a checkpoint."""
+    deadline, calm = time.monotonic() + _LONGEST_STEP, 0
+    while calm < 3 and time.monotonic() < deadline:
+        time.sleep(0.03)
+        frames = sys._current_frames()
+        tops = [frames.get(each.ident or 0) for each in threading.enumerate() if not each.daemon]
+        is_calm = all(top.f_globals.get("__name__") in _WAITING for top in tops if top)
+        calm = calm + 1 if is_calm else 0
 
 
 def _about_process() -> dict[str, Any]:
@@ -104,20 +106,21 @@ def _about_process() -> dict[str, Any]:
     }
 
 
-def _describe(dataset: Any) -> tuple[str, int | None, str]:
-    """Return its name, its length, and what tells it from another subset of that length."""
-    name, samples, selection = type(dataset).__name__, None, ""
+def _describe(loader: Any) -> dict[str, Any]:
+    """A selection tells a subset from another of the same length."""
+    dataset, is_stream = loader.dataset, isinstance(loader.dataset, IterableDataset)
+    about: dict[str, Any] = {
+        "dataset": type(dataset).__name__,
+        "samples": None,
+        "is_stream": is_stream,
+    }
     with contextlib.suppress(Exception):
-        if not isinstance(dataset, IterableDataset):  # whose length may take a pass to find
-            samples = len(dataset)
+        if not is_stream:  # whose length may take a pass to find
+            about["samples"] = len(dataset)
         if isinstance(dataset, Subset):
-            name += f" of {type(dataset.dataset).__name__}"
-            selection = str(list(map(int, dataset.indices[:32])))
-    return name, samples, selection
-
-
-def _has_pool() -> bool:
-    return "shmpool" in sys.modules and sys.modules["shmpool"].stats().reserved_bytes > 0
+            about["dataset"] = f"{about['dataset']} of {type(dataset.dataset).__name__}"
+            about["selection"] = list(map(int, dataset.indices[:32]))
+    return about
 
 
 def _temporary_folders() -> list[str]:

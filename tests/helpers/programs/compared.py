@@ -5,17 +5,27 @@ A job appends what the test should know to the file that NOTES names.
 
 import hashlib
 import itertools
+import mmap
 import os
+import queue
 import random
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    get_worker_info,
+)
 
 ON = os.environ["SHMPOOL"] == "1"
 DRAWN_ON_IMPORT = torch.rand(()), np.random.rand(), random.random()
@@ -48,7 +58,7 @@ def read(batches):
         pass
 
 
-def plain(method="fork"):
+def ordinary(method="fork"):
     read(DataLoader(Drawn(), 2, shuffle=True, num_workers=1, multiprocessing_context=method))
     note(os.environ["SHMPOOL"], "shmpool" in sys.modules)
 
@@ -77,7 +87,83 @@ def short():
 
 
 def unseeded():
-    read(DataLoader(Drawn(change=lambda _, image: image.add_(np.random.default_rng().random()))))
+    read(DataLoader(Drawn(), collate_fn=lambda _: {"image": np.random.default_rng().random(2)}))
+
+
+def prefetched(loader, count, ahead):
+    """Yield `count` batches, which a thread has read together with `ahead` more."""
+    ready = queue.Queue()
+    batches = itertools.islice(loader, count + ahead)
+    thread = threading.Thread(target=lambda: [ready.put(each) for each in batches], daemon=True)
+    thread.start()
+    yield from (ready.get() for _ in range(count))
+    thread.join()
+
+
+def verdicts():
+    """A loader for each verdict that is easy to get wrong."""
+    collates = [
+        lambda indices: {"x": indices[0], "ops": [{"id": os.getpid()}] * 2},
+        lambda indices: {"x": indices[0] + (ON and indices == [2]), "id": os.getpid()},
+        lambda _: [os.getpid()],
+    ]
+    read(itertools.chain(*[DataLoader(range(4), collate_fn=each) for each in collates]))
+    loader = DataLoader(range(100))
+    for _ in range(2):
+        read(prefetched(loader, 3, ahead=1 + ON))
+    read(DataLoader(range(3 if ON else 4)))
+
+
+def saves(how="loop"):
+    """It rewrites a file after every fourth step, which takes a while."""
+
+    def save():
+        with open(os.environ["NOTES"] + ".saved", "w") as file:
+            note("began")
+            time.sleep(0.6)
+            file.write("whole")
+        note("saved")
+
+    loader = DataLoader(range(100))
+    for step, _ in enumerate(prefetched(loader, 100, 0) if how == "prefetch" else loader, 1):
+        if step % 4 == 0:
+            threading.Thread(target=save).start() if how == "thread" else save()
+
+
+def saves_on_one_rank():
+    torch.distributed.init_process_group("gloo")
+    for step, batch in enumerate(DataLoader(range(100)), 1):
+        torch.distributed.all_reduce(batch)
+        if step == 4 and torch.distributed.get_rank() == 0:
+            note("began")
+            time.sleep(0.6 if os.path.getsize(os.environ["NOTES"]) > 6 else 12)
+            note("saved")
+
+
+class Stream(IterableDataset):
+    def __init__(self, length, is_sharded, noise=0):
+        self.length, self.is_sharded, self.noise = length, is_sharded, noise
+
+    def __iter__(self):
+        worker = get_worker_info() if self.is_sharded else None
+        start, step = (worker.id, worker.num_workers) if worker else (0, 1)
+        for index in range(start, self.length, step):
+            yield index, torch.rand(self.noise)
+
+
+def streams():
+    short = Stream(8, False), Stream(8, False, 2), Stream(8, True, 2)
+    endless = Stream(10**6, False), Stream(10**6, False, 2)
+    for loader in [DataLoader(stream, 2) for stream in (*short, *endless)]:
+        read(loader if loader.dataset in short else itertools.islice(loader, 6))
+
+
+def pins():
+    """Shared memory with no descriptor, as pinned memory is, beside a file that is not mapped."""
+    pinned, unmapped = mmap.mmap(-1, 256 << 20), os.memfd_create("unmapped")
+    np.frombuffer(pinned, "u1").fill(1)
+    os.posix_fallocate(unmapped, 0, ON * (128 << 20) + 1)
+    read(DataLoader(range(100)))
 
 
 def unordered():
@@ -100,9 +186,31 @@ def clocked():
             spend(1)
 
 
+def slow_to_start():
+    """On its own clock, workers take 20 s to start and speed each step up. A first step is long."""
+    now = [0.0]
+    time.perf_counter = lambda: now[0]
+
+    def spend(seconds):
+        now[0] += seconds
+
+    class Sampler:
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            spend(20 if loader.num_workers else 0)
+            return iter(range(8))
+
+    for step_alone in (2, 10):
+        loader = DataLoader(range(8 + step_alone), sampler=Sampler())
+        for number, _ in enumerate(loader):
+            spend(100 if number == 0 else 1 if loader.num_workers else step_alone)
+
+
 def by_strategy():
     torch.multiprocessing.set_sharing_strategy("shmpool")
-    plain()
+    ordinary()
 
 
 def ranks():

@@ -1,7 +1,6 @@
 """The command's arguments, and the order of its runs."""
 
 import argparse
-import contextlib
 import json
 import os
 import shlex
@@ -10,38 +9,24 @@ import sys
 from typing import NoReturn
 
 from . import figures, report, runs, verdict
-from .runs import SHMPOOL, STOCK, CompareError, Plan, Run, Trial
-
-# Stock goes first and last, so that what a first run leaves behind is not blamed on shmpool.
-_CHECKED_SIDES = (STOCK, SHMPOOL, STOCK)
+from .records import Record
+from .runs import SHMPOOL, STOCK, CompareError, Run, Trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--batches N] [--workers 2,4,8] [--rounds N] [--json] -- COMMAND..."
-    parser.add_argument(
-        "--batches",
-        type=lambda text: _number(text, least=2),
-        default=200,
-        metavar="N",
-        help="stop each run after this many batches (default: 200)",
-    )
-    parser.add_argument(
-        "--workers",
-        type=lambda text: list(dict.fromkeys(_number(each, least=0) for each in text.split(","))),
-        default=[None],
-        metavar="2,4,8",
-        help="try each of these as every loader's num_workers (default: the program's own)",
-    )
-    parser.add_argument(
-        "--rounds",
-        type=lambda text: _number(text, least=1),
-        default=3,
-        metavar="N",
-        help="time each side this many times (default: 3)",
-    )
-    parser.add_argument(
-        "program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job, as you run it"
-    )
+    parser.usage, add = "%(prog)s [OPTION...] -- COMMAND...", parser.add_argument
+    purpose = "stop each run after this many batches (default: 200)"
+    add("--batches", type=lambda text: _number(text, 2), default=200, metavar="N", help=purpose)
+    purpose = "try each of these as every loader's num_workers (default: the program's own)"
+    add("--workers", type=_counts, default=[None], metavar="2,4,8", help=purpose)
+    purpose = "time each side this many times (default: 3)"
+    add("--rounds", type=lambda text: _number(text, 1), default=3, metavar="N", help=purpose)
+    add("--yes", action="store_true", help="do not ask before the first run")
+    add("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="the job, as you run it")
+
+
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(_number(each, least=0) for each in text.split(",")))
 
 
 def _number(text: str, least: int) -> int:
@@ -51,35 +36,38 @@ def _number(text: str, least: int) -> int:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    for number in runs.ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(number, _leave)
+    for ending in runs.ENDING_SIGNALS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(ending, _leave)
+    command = arguments.program[arguments.program[:1] == ["--"] :]
+    trials = [_trial(workers, arguments.rounds) for workers in arguments.workers]
+    # What other numbers of workers read is checked against what the program's own does.
+    extra = [] if arguments.workers == [None] else [Trial([Run(SHMPOOL, None, checks=True)])]
+    schedule, run = [(trial, run) for trial in trials + extra for run in trial], None
     try:
-        session = _Session(arguments)
-        session.announce()
-        trials = [session.trial(workers) for workers in arguments.workers]
+        _ask(command, len(schedule), arguments)
+        for number, (trial, run) in enumerate(schedule, 1):
+            if run.side == SHMPOOL or not trial.failed():
+                title = f"{'checking' if run.checks else 'timing'} {run.side}"
+                _say(f"run {number} of {len(schedule)}: {title}{report.with_count(run.workers)}")
+                runs.carry_out(run, command, arguments.batches, run.checks and bool(extra))
+                _check(trial, run)
     except CompareError as error:
-        _say(f"shmpool: {error}{report.ending(error.output)}")
+        output = run.output if run else ""
+        _say(f"shmpool: {error}{report.ending(output)}")
         if arguments.json:
-            print(json.dumps({"error": str(error), "output": error.output}, indent=2))
+            print(json.dumps({"error": str(error), "output": output}, indent=2))
         return 2
-    except SystemExit:
-        with contextlib.suppress(OSError):  # the terminal or the pipe may be what has gone
-            _say("shmpool: interrupted. The command has been stopped.")
-        raise
     finally:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    batches = verdict.judge(trials)
-    result = {
-        "command": session.command,
-        "batches": batches,
-        "loaders": figures.of_loaders(trials),
-        "stock_failures": [
-            {"workers": trial.workers, "failure": run.failure, "output": run.output}
-            for trial in trials
-            if (run := trial.stock_failure)
-        ],
-    }
+    loaders = figures.of_loaders(trials, (extra or trials)[0].good(SHMPOOL, checks=True)[0])
+    batches = verdict.combine(*(loader["batches"] for loader in loaders))
+    result: Record = {"command": command, "batches": batches, "loaders": loaders}
+    result["stock_failures"] = [
+        {"workers": run.workers, "failure": run.failure, "output": run.output}
+        for run in filter(None, map(Trial.failed, trials))
+    ]
+    result["conclusion"] = report.conclusion(result, arguments.workers)
     _say("")
     print(json.dumps(result, indent=2) if arguments.json else report.render(result))
     return 1 if batches["verdict"] == "different" else 0
@@ -92,88 +80,52 @@ def _leave(number: int, _frame: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-class _Session:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        words = arguments.program
-        self.command: list[str] = words[1:] if words[:1] == ["--"] else words
-        if not self.command:
-            raise CompareError("no command was given. Try: shmpool compare -- python train.py")
-        self._batches, self._rounds = arguments.batches, arguments.rounds
-        self._done = 0
-        self._total = len(arguments.workers) * (len(_CHECKED_SIDES) + 2 * self._rounds)
+def _trial(workers: int | None, rounds: int) -> Trial:
+    """Stock is checked first and last, so that shmpool is not blamed for what a run leaves."""
+    timed = ([SHMPOOL, STOCK, STOCK, SHMPOOL] * rounds)[: 2 * rounds]
+    checked = [Run(side, workers, checks=True) for side in (STOCK, SHMPOOL, STOCK)]
+    return Trial(checked + [Run(side, workers, checks=False) for side in timed])
 
-    def announce(self) -> None:
-        _say(
-            f"This will run up to {self._total} times: {shlex.join(self.command)}\nEach run is"
-            f" stopped early, after {self._batches} batches. Until then it writes its logs and"
-            " checkpoints as usual."
+
+def _ask(command: list[str], times: int, arguments: argparse.Namespace) -> None:
+    if not command:
+        raise CompareError(f"no command was given. {runs.EXAMPLE}")
+    _say(
+        f"This will run up to {times} times: {shlex.join(command)}\nEach run is stopped early,"
+        f" after {arguments.batches} batches. Until then it writes and rotates its outputs as any"
+        " run does, so it may replace or delete checkpoints that you have."
+    )
+    if settings := [f"{name}={os.environ[name]}" for name in os.environ if name[:8] == "SHMPOOL_"]:
+        _say(f"The runs with shmpool have {' '.join(sorted(settings))}.")
+    if not arguments.yes:
+        if not (os.isatty(0) and os.isatty(2)):
+            raise CompareError("nothing was run, since there is no terminal to ask on. Add --yes.")
+        _say("Go on? [y/N] ", end="")
+        if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+            raise CompareError("nothing was run.")
+
+
+def _check(trial: Trial, run: Run) -> None:
+    """That the command fails only on stock is a result."""
+    count, has_worked = report.with_count(run.workers), trial.good(STOCK, checks=True)
+    if run.failure and run.side == SHMPOOL and has_worked:
+        raise CompareError(
+            f"the command {run.failure} on shmpool{count}, after it had worked on stock. Either"
+            " shmpool or a setting of it is the cause, or the command cannot be run again."
         )
-        settings = [f"{name}={os.environ[name]}" for name in os.environ if name[:8] == "SHMPOOL_"]
-        if settings:
-            _say(f"The runs with shmpool have {' '.join(sorted(settings))}.")
-
-    def trial(self, workers: int | None) -> Trial:
-        trial = Trial(workers, {STOCK: [], SHMPOOL: []}, {STOCK: [], SHMPOOL: []})
-        for side in _CHECKED_SIDES:
-            self._add_run(trial, side, checks=True)
-        for number in range(self._rounds):
-            for side in (SHMPOOL, STOCK) if number % 2 == 0 else (STOCK, SHMPOOL):
-                self._add_run(trial, side, checks=False)
-        return trial
-
-    def _add_run(self, trial: Trial, side: str, checks: bool) -> None:
-        if side == STOCK and trial.stock_failure:
-            self._total -= 1
-            return
-        run = self._run(Plan(self.command, side, self._batches, trial.workers, checks))
-        if run.failure and side == STOCK:
-            trial.stock_failure = run
-        elif run.failure:
-            raise CompareError(_about_failure(trial, run), run.output)
-        elif not run.streams:
-            raise CompareError(_about_no_batch(trial, run), run.output)
-        elif side == STOCK and checks and _had_pool(run):
-            raise CompareError("the command turned the pool on in a run that was to be stock.")
-        else:
-            (trial.checked if checks else trial.timed)[side].append(run)
-
-    def _run(self, plan: Plan) -> Run:
-        self._done += 1
-        count = "" if plan.workers is None else f", num_workers={plan.workers}"
-        purpose = "checking" if plan.checks else "timing"
-        title = f"run {self._done} of {self._total}: {purpose} {plan.side}{count}"
-        if not sys.stderr.isatty():
-            _say(title)
-            return runs.run(plan, lambda _: None)
-        try:
-            return runs.run(plan, lambda got: _say(f"\r{title}: {got} batches", end=""))
-        finally:
-            _say("")
-
-
-def _had_pool(run: Run) -> bool:
-    return any(batch["pooled"] for stream in run.streams.values() for batch in stream.batches)
-
-
-def _about_failure(trial: Trial, run: Run) -> str:
-    count = "" if trial.workers is None else f" with num_workers={trial.workers}"
-    if trial.stock_failure and not trial.checked[STOCK]:
-        return f"the command fails on both sides{count}: it {run.failure}."
-    return (
-        f"the command {run.failure} on shmpool{count}, after it had worked on stock. Either"
-        " shmpool or a setting of it is the cause, or the command cannot be run again."
-    )
-
-
-def _about_no_batch(trial: Trial, run: Run) -> str:
-    if trial.checked[STOCK]:
-        return "the command read no loader when it was run again. Did it resume a finished job?"
-    if run.was_watched:
-        return "the command read no loader: it ended without a batch from a torch DataLoader."
-    return (
-        "the command read no loader that could be seen. It must import torch on this machine, in"
-        " an environment that has torch-shmpool, and with TORCH_DEVICE_BACKEND_AUTOLOAD unset."
-    )
+    if run.failure and run.side == SHMPOOL:
+        where = f"on both sides{count}" if trial[1:] else "with its own numbers of workers"
+        raise CompareError(f"the command fails {where}: it {run.failure}.")
+    if not (run.failure or run.loaders) and has_worked:
+        raise CompareError("the command read no loader this time. Did it resume a finished job?")
+    if not (run.failure or run.loaders):
+        raise CompareError(
+            "the command read no loader that could be seen. It must use torch's DataLoader on this"
+            " machine, with torch-shmpool installed and TORCH_DEVICE_BACKEND_AUTOLOAD unset."
+        )
+    readings = [each for readings in run.loaders.values() for each in readings.values()]
+    if run.side == STOCK and any(x.get("pooled") for each in readings for x in each.batches()):
+        raise CompareError("the command turned the pool on in a run that was to be stock.")
 
 
 def _say(text: str, end: str = "\n") -> None:

@@ -1,6 +1,5 @@
 """One run of the command, on one side."""
 
-import contextlib
 import dataclasses
 import fcntl
 import json
@@ -10,137 +9,114 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import DEVNULL, Popen
+from typing import Any, BinaryIO
 
 from .processes import Job
-from .records import Records, Stream, StreamId
+from .records import LoaderId, Readings, Record, Records
 
 STOCK, SHMPOOL = "stock", "shmpool"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGPIPE)
-
-_POLL_SECONDS = 0.1
-_PATIENCE_SECONDS = 10
+EXAMPLE = "Give a program and its arguments, as in: shmpool compare -- python train.py"
+_PATIENCE, _LONGEST_STEP = 10, 120  # seconds in which no batch comes and little is written
 # Stock prints this traceback when it fails to send a batch, and then waits for that batch for ever.
 _LOST_BATCH = re.compile(r'queues\.py", line \d+, in _feed')
 
 
 class CompareError(Exception):
-    """There is no result. `output` is the end of what the command printed."""
-
-    def __init__(self, message: str, output: str = "") -> None:
-        super().__init__(message)
-        self.output = output
+    """There is no result."""
 
 
 @dataclasses.dataclass
 class Run:
-    streams: dict[StreamId, Stream] = dataclasses.field(default_factory=dict)
+    side: str
+    workers: int | None
+    checks: bool  # hashing lets workers get ahead, so a run either checks its batches or is timed
+    loaders: dict[LoaderId, Readings] = dataclasses.field(default_factory=dict)
     was_stopped: bool = False
     failure: str | None = None  # it completes the sentence "The command ..."
     output: str = ""
-    was_watched: bool = False  # whether torch called the entry point in any process
     peak_memory: int = 0
 
 
-@dataclasses.dataclass
-class Trial:
-    """The runs with one number of workers. Hashing lets workers get ahead, so those are untimed."""
+class Trial(list[Run]):
+    """The runs with one number of workers."""
 
-    workers: int | None
-    checked: dict[str, list[Run]]
-    timed: dict[str, list[Run]]
-    stock_failure: Run | None = None
+    def good(self, side: str, checks: bool) -> list[Run]:
+        alike = [run for run in self if (run.side, run.checks) == (side, checks)]
+        return [run for run in alike if run.loaders and not run.failure]
 
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    command: list[str]
-    side: str
-    batches: int
-    workers: int | None
-    checks: bool
+    def failed(self) -> Run | None:
+        """It was one on stock, since a failure on shmpool ends the comparison."""
+        return next((run for run in self if run.failure), None)
 
 
-def run(plan: Plan, show_progress: Callable[[int], None]) -> Run:
-    with tempfile.TemporaryDirectory(prefix="shmpool-compare-") as name:
-        folder, job, result = Path(name), Job(), Run()
-        records = Records(folder)
-        with (folder / "lock").open("w") as lock:
+def carry_out(run: Run, command: list[str], batches: int, lists_samples: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="shmpool-") as name:
+        folder, job, records = Path(name), Job(), Records(Path(name))
+        orders = {"folder": name, "batches": batches, "lists_samples": lists_samples}
+        orders |= {"workers": run.workers, "checks": run.checks}  # for _shmpool_boot.compare
+        with (folder / "lock").open("w") as lock, (folder / "output").open("wb") as output:
             fcntl.flock(lock, fcntl.LOCK_EX)  # a trainer that has all its batches waits on it
             try:
-                _start(job, plan, folder)
-                _follow(job, plan, records, folder / "output", result, show_progress)
+                root = _start(run, command, orders, output)
+                _follow(run, job, root, records, batches, folder / "output")
             finally:
-                with _uninterrupted():
-                    survivors = job.kill()
-                    records.read_on()
-                    for scratch in records.scratch_folders():
-                        shutil.rmtree(scratch, ignore_errors=True)
-        result.streams, result.output = records.streams(), _tail(folder / "output", 20)
-        result.was_watched = (folder / "installed").exists()
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+                survivors = job.kill()
+                records.read_on()
+                for scratch in (each for held in records.all("held") for each in held["folders"]):
+                    shutil.rmtree(scratch, ignore_errors=True)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        run.loaders, run.output = records.loaders(), _tail(folder / "output", 20)
     if survivors:
         raise CompareError(f"could not end the command's processes {survivors}. End them yourself.")
-    return result
 
 
-def _start(job: Job, plan: Plan, folder: Path) -> None:
-    told = {"batches": plan.batches, "workers": plan.workers, "checks": plan.checks}
+def _start(run: Run, command: list[str], orders: Record, output: BinaryIO) -> Popen[Any]:
+    """A session of its own keeps the terminal's Ctrl-C from the job's handlers."""
     hash_seed = os.environ.get("PYTHONHASHSEED", "")
     environment = os.environ | {
-        "SHMPOOL": "1" if plan.side == SHMPOOL else "0",
+        **({"SHMPOOL": "1"} if run.side == SHMPOOL else {"SHMPOOL": "0", "SHMPOOL_SHARE": "0"}),
         "PYTHONHASHSEED": hash_seed if hash_seed.isdecimal() else "0",
-        "_SHMPOOL_COMPARE_SIDE": plan.side,
-        "_SHMPOOL_COMPARE_PLAN": json.dumps({"folder": str(folder), **told}),
+        "_SHMPOOL_COMPARE_SIDE": run.side,
+        "_SHMPOOL_COMPARE_ORDERS": json.dumps(orders),
     }
+    streams: Record = {"stdin": DEVNULL, "stdout": output, "stderr": output}
     try:
-        job.start(plan.command, environment, folder / "output")
+        return Popen(command, env=environment, start_new_session=True, **streams)
     except OSError as error:
         reason = "it was not found" if isinstance(error, FileNotFoundError) else error.strerror
-        raise CompareError(
-            f"cannot run {plan.command[0]!r}: {reason}. Give a program and its arguments, as in:"
-            " shmpool compare -- python train.py"
-        ) from None
+        raise CompareError(f"cannot run {command[0]!r}: {reason}. {EXAMPLE}") from None
 
 
-def _follow(
-    job: Job, plan: Plan, records: Records, output: Path, result: Run, show: Callable[[int], None]
-) -> None:
+def _follow(run: Run, job: Job, root: Popen[Any], records: Records, most: int, log: Path) -> None:
     """Return when the command has ended, or should be stopped."""
-    counts, last_batch, next_sample = [0], time.monotonic(), 0.0
-    while True:
-        status, before, now = job.status(), counts, time.monotonic()
+    progress, last_progress, next_sample = None, 0.0, 0.0
+    while (status := root.poll()) is None:
+        before, now = progress, time.monotonic()
         records.read_on()
-        counts = records.counts()
-        last_batch = last_batch if counts == before else now
-        show(max(counts))
-        is_done, is_quiet = min(counts) >= plan.batches, now - last_batch > _PATIENCE_SECONDS
-        if plan.checks and (is_done or now >= next_sample):  # a sample stalls a large process
-            result.peak_memory = max(result.peak_memory, job.memory())
-            next_sample = now + 5 * (time.monotonic() - now)
-        # A rank that reads fewer batches may be waiting for one that is being held.
-        if is_done or (is_quiet and max(counts) >= plan.batches):
-            result.was_stopped = True
+        counts, held = records.counts("batch"), records.counts("held")
+        progress = counts, any(held) and job.written() >> 20
+        last_progress = last_progress if progress == before else now
+        if run.checks and (all(held) or now >= next_sample):
+            run.peak_memory = max(run.peak_memory, job.memory())
+            next_sample = now + 5 * (time.monotonic() - now)  # a sample stalls a large process
+        # A rank that is short of batches may wait for one that is held. Any other is in a step.
+        is_in_step = counts.count(most) > sum(map(bool, held))
+        is_quiet = now - last_progress > (_LONGEST_STEP if is_in_step else _PATIENCE)
+        if all(held) or (is_quiet and any(held)):
+            run.was_stopped = True
             return
-        if status is not None:
-            if status < 0:
-                result.failure = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-            elif status > 0:
-                result.failure = f"exited with status {status}"
+        if is_quiet and run.side == STOCK and _LOST_BATCH.search(_tail(log, 100)):
+            run.failure = "hung after a batch could not be sent"
             return
-        if is_quiet and plan.side == STOCK and _LOST_BATCH.search(_tail(output, 100)):
-            result.failure = "hung after a batch could not be sent"
-            return
-        time.sleep(_POLL_SECONDS)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        time.sleep(0.1)
+    if status < 0:
+        run.failure = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    elif status > 0:
+        run.failure = f"exited with status {status}"
 
 
 def _tail(path: Path, lines: int) -> str:

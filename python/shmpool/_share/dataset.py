@@ -55,9 +55,8 @@ def share(dataset: T, skip: Iterable[str] = ()) -> T:
         raise TypeError('shmpool.share takes names in skip, such as skip=["coco.anns"].')
     roots: dict[str, Any] = {_ROOT: dataset}
     outcomes, stored = _replace_containers(roots, names)
-    if stored and runtime.wants_log():
-        gc.collect()  # garbage must not count as holding an original
     if runtime.wants_log():
+        gc.collect()  # garbage must not count as holding an original
         _report(outcomes, stored)
     del outcomes
     if stored:

@@ -5,6 +5,7 @@ It watches its first reads, the first of each loop over a container, and then on
 """
 
 import collections
+import contextlib
 import os
 import weakref
 from typing import NamedTuple
@@ -43,7 +44,7 @@ class Watch:
     def note(self, item: object, name: str) -> None:
         self._first_reads -= 1
         self.unwatched = 0 if self._first_reads > 0 else _BETWEEN_READS
-        with ignoring(IndexError):
+        with contextlib.suppress(IndexError):  # none is kept
             self._check(self._kept[-1])
             if len(self._kept) >= _MOST_KEPT:
                 self._check(self._kept.popleft())

@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 Reducer = Callable[[Any], Any]
@@ -31,8 +32,8 @@ class Reducers(dict[type, Reducer]):
         return self.setdefault(kind, self.choose(kind))
 
     def choose(self, kind: type) -> Reducer:
-        own = reduce_tensor if issubclass(kind, torch.Tensor) else _own_reducer
-        return copyreg.dispatch_table.get(kind, own)
+        own = _reduce_tensor if issubclass(kind, torch.Tensor) else _own_reducer
+        return copyreg.dispatch_table.get(kind, _reduce_array if kind is np.ndarray else own)
 
 
 def recorder(reducers: Reducers) -> Callable[[object], bytes]:
@@ -80,7 +81,15 @@ def unpack(texts: Iterable[str]) -> Iterator[bytes]:
         yield from pickle.loads(base64.b64decode(text))
 
 
-def reduce_tensor(tensor: torch.Tensor) -> Any:
+def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
+    """NumPy's own pickle spends 150 bytes on the dtype, and more time than on a small array."""
+    dtype, flags = array.dtype, array.flags
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous and flags.writeable:
+        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))
+    return _own_reducer(array)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Stores a tensor's own elements, where torch would store the whole storage that it views."""
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_quantized
     is_lazy = not is_plain and torch.nn.parameter.is_lazy(tensor)

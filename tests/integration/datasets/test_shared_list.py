@@ -134,6 +134,18 @@ def test_tensors_keep_their_values_and_form():
     assert shared[6].is_contiguous(memory_format=torch.channels_last) and size(shared) < MIB
 
 
+def test_arrays_arrive_as_their_own_pickles_would():
+    grid, fixed = np.arange(24).reshape(4, 6), np.ones(3)
+    fixed.flags.writeable = False
+    arrays = [grid, grid.T, grid[:, ::2], grid[:0], np.array(2.5), grid > 3, grid + 1j, fixed]
+    arrays += [grid.astype(each) for each in (">i4", "e", "q", "U2", "M8[s]", "i,f", object)]
+    for found, array in zip(SharedList(arrays), arrays, strict=True):
+        expected = pickle.loads(pickle.dumps(array, 5))
+        np.testing.assert_array_equal(found, expected, strict=True)
+        assert (found.flags.writeable, found.flags.aligned) == (expected.flags.writeable, True)
+        assert found.strides == expected.strides or not found.size
+
+
 def test_tensors_without_bytes_are_left_to_torch():
     lazy, meta = SharedList(
         [torch.nn.UninitializedParameter(), torch.empty(9, 3, device="meta")[1]]

@@ -44,14 +44,22 @@ def keep_every_batch_on_stock():
     list(loader(Numbered(1000, 4 * MIB), 8, timeout=0))
 
 
-def test_stock_is_killed_instead():
+def killed(function, **options):
+    """Check that the OOM killer ends the function, and return its stderr."""
     # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
     witness = (
         f"{sys.executable} -c 'import shmpool; print(shmpool._base._core.Headroom().oom_kills())'"
     )
     script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
     within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]
-    assert int(call(keep_every_batch_on_stock, within=within, timeout=380)[0]) > 0
+    out, err = call(function, within=within, timeout=380, **options)
+    print(out, err)
+    assert int(out) > 0
+    return err
+
+
+def test_stock_is_killed_instead():
+    killed(keep_every_batch_on_stock)
 
 
 def ask_too_much():
@@ -131,32 +139,32 @@ def test_oom_kill_is_foretold_once_and_then_explained():
 
 
 class Annotations:
-    """About 190 MiB of Python objects."""
+    """About 100 MiB of Python objects."""
 
     def __init__(self):
-        self.records = [[n / side for side in range(1, 100)] for n in range(48_000)]
+        self.records = [{"id": n, "caption": f"{n:0250}"} for n in range(200_000)]
 
     def __len__(self):
         return len(self.records)
 
     def __getitem__(self, index):
-        return sum(self.records[index])
+        return int(self.records[index]["caption"])
 
 
-def read_annotations_with_eight_workers():
-    batches = loader(Annotations(), 64, shuffle=True, num_workers=8, timeout=0)
-    print(round(sum(batch.sum().item() for _ in range(2) for batch in batches) / 1e6))
+def read_annotations_with_twelve_workers():
+    batches = loader(
+        Annotations(), 1000, shuffle=True, num_workers=12, timeout=0, persistent_workers=True
+    )
+    print(sum(batch.sum().item() for _ in range(3) for batch in batches))
 
 
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_job_that_stock_gets_killed_in_is_warned_and_finishes_when_shared():
-    job = read_annotations_with_eight_workers
-    out, err = limited(job, status=None)
-    assert out == "" and "shmpool" not in err
-    out, err = limited(job, status=None, env={"SHMPOOL": "1"})
-    assert out == "" and err.count("heading for its limit") == 1
+    job = read_annotations_with_twelve_workers
+    assert "heading for its limit" not in killed(job)
+    err = killed(job, env={"SHMPOOL": "1"})
+    assert err.count("heading for its limit") == 1
     assert "growth is in the workers" in err and "`dataset.records`" in err
-    total = 2 * sum(range(48_000)) * sum(1 / side for side in range(1, 100))
     shared = limited(job, env={"SHMPOOL": "1", "SHMPOOL_SHARE": "1"})
-    assert shared == (f"{round(total / 1e6)}\n", "")
+    assert shared == (f"{3 * sum(range(200_000))}\n", "")

@@ -114,6 +114,39 @@ def verdicts():
     read(DataLoader(range(3 if ON else 4)))
 
 
+class Records(Dataset):
+    def __init__(self, counts_reads):
+        self.records = [{"text": f"{index:0200}", "reads": 0} for index in range(20_000)]
+        self.counts_reads = counts_reads
+
+    def __getitem__(self, index):
+        self.records[index]["reads"] += self.counts_reads
+        return dict(self.records[index])
+
+
+def shared():
+    """The second dataset writes to its records, which sharing does not allow."""
+    options = {"sampler": [0, 1, 0], "num_workers": 1, "multiprocessing_context": "fork"}
+    datasets = Records(False), Records(True)
+    read(itertools.chain(*[DataLoader(each, **options) for each in datasets]))
+    note(os.environ["SHMPOOL"], type(datasets[0].records) is list)
+
+
+def views():
+    def make(_):
+        volume = torch.rand(6, 40, 300)
+        found = volume[..., -1], volume[:, 2:9, :200], volume.permute(2, 0, 1), volume[::2]
+        return [*found, volume[0, 0].expand(4, -1), *(each.numpy() for each in found)]
+
+    collates = [
+        make,
+        lambda _: make(_)[0].contiguous() if ON else make(_)[0],
+        lambda _: torch.ones(2, requires_grad=not ON),
+    ]
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    read(itertools.chain(*[DataLoader(range(2), collate_fn=each, **options) for each in collates]))
+
+
 def saves(how="loop"):
     """It rewrites a file after every fourth step, which takes a while."""
 

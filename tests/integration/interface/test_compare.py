@@ -182,6 +182,19 @@ def test_shared_memory_with_no_descriptor_does_not_hide_a_file_from_the_peak(com
     assert stock > 256 * MIB and 120 * MIB < pooled - stock < 150 * MIB
 
 
+@long
+def test_dataset_is_shared_on_shmpools_side_alone(compare):
+    result = compare("--json", "--", *JOB, "shared", env={"SHMPOOL_SHARE": "1"}, status=1)
+    assert set(compare.noted()) == {"0 True", "1 False"}
+    assert [each["batches"]["verdict"] for each in result["loaders"]] == ["identical", "different"]
+
+
+@long
+def test_view_must_keep_its_gaps_and_a_tensor_its_requires_grad(compare):
+    loaders = compare("--json", "--", *JOB, "views", status=1)["loaders"]
+    assert [each["batches"]["difference"] is None for each in loaders] == [True, False, False]
+
+
 SEEDS_FIRST = """
 import random
 import numpy as np

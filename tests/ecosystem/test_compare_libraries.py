@@ -117,4 +117,5 @@ def test_trainers_loaders_are_headed_by_the_scripts_line_and_its_checkpoint_is_w
 def test_monais_addresses_are_named_and_all_else_is_compared(tmp_path):
     random, fixed = (each["batches"] for each in compare(MONAI, tmp_path)["loaders"])
     assert random["unstable_fields"] and fixed["unstable_fields"] == []
-    assert all(".applied_operations[" in field for field in random["unstable_fields"])
+    assert all("._applied_operations[" in field for field in random["unstable_fields"])
+    assert any(field.endswith('["id"]') for field in random["unstable_fields"])

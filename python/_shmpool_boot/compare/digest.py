@@ -191,7 +191,7 @@ def _has_hidden_state(kind: type) -> bool:
     return kind.__basicsize__ > needed or kind.__itemsize__ > 0
 
 
-def _step(key: object, number: int) -> str:
-    if type(key) is str:
-        return f'["{key}"]'
+def _step(key: Any, number: int) -> str:
+    if issubclass(type(key), str):  # MONAI's keys are members of an enum
+        return f'["{str.__str__(key)}"]'
     return f"[{key}]" if type(key) is int else f"[key {number}]"

@@ -19,5 +19,6 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 15), reason="on_error cam
 
 @pytest.mark.parametrize(("on_error", "out"), [("ignore", "1\n"), ("warn", "1\n"), ("fail", "")])
 def test_module_that_cannot_be_preloaded_is_treated_as_the_program_asks(on_error, out):
-    found, err = python("-c", SCRIPT, on_error, env={"SHMPOOL": "1"}, status=int(not out))
+    command = "-W", "default::ImportWarning", "-c", SCRIPT, on_error
+    found, err = python(*command, env={"SHMPOOL": "1"}, status=int(not out))
     assert found == out and ("no_such_module" in err) == (on_error != "ignore")

@@ -3,7 +3,7 @@
 In `growth`, persistent workers read every record whole, in three shuffled epochs. A fork server
 has imported torch before the first figure is taken, so that only the dataset's copies count. In
 `share`, each sample also sleeps for a millisecond, and the same records are read in turn from a
-dataset that is shared and from one that is not. The pool is off in both.
+dataset that is shared and from one that is not. In `growth`, the source `share` has the pool on too.
 """
 
 import contextlib
@@ -144,6 +144,8 @@ def train(name: str, source: str, _: str) -> None:
     data = DATA[name]
     for module in (*data.needs, "shmpool"):  # A library's own memory is no part of the dataset's.
         __import__(module)
+    if source == "share":
+        sys.modules["shmpool"].enable()
     context = multiprocessing.get_context(method)
     context.set_forkserver_preload(["torch", "numpy.random", "shmpool._share.dataset", *data.needs])
     (first := context.Process(target=int)).start()
@@ -159,7 +161,7 @@ def train(name: str, source: str, _: str) -> None:
         gc.freeze()
     loader = DataLoader(
         dataset,
-        BATCH_SIZE,
+        max(BATCH_SIZE, len(dataset) // 500),  # so that sending batches takes little of the time
         shuffle=True,
         num_workers=WORKERS,
         persistent_workers=True,

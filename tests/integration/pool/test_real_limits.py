@@ -44,7 +44,7 @@ def keep_every_batch_on_stock():
     list(loader(Numbered(1000, 4 * MIB), 8, timeout=0))
 
 
-def killed(function, **options):
+def killed(function):
     """Check that the OOM killer ends the function, and return its stderr."""
     # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
     witness = (
@@ -52,7 +52,7 @@ def killed(function, **options):
     )
     script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
     within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]
-    out, err = call(function, within=within, timeout=380, **options)
+    out, err = call(function, within=within, timeout=380)
     print(out, err)
     assert int(out) > 0
     return err
@@ -155,7 +155,12 @@ def read_annotations_with_twelve_workers():
     batches = loader(
         Annotations(), 1000, shuffle=True, num_workers=12, timeout=0, persistent_workers=True
     )
-    print(sum(batch.sum().item() for _ in range(3) for batch in batches))
+    total = 0
+    for batch in (batch for _ in range(3) for batch in batches):
+        total += batch.sum().item()
+        if "memory" in runtime.warned:
+            return  # at the limit, the kernel can spend minutes on evicting the libraries' code
+    print(total)
 
 
 @pytest.mark.long
@@ -163,8 +168,8 @@ def read_annotations_with_twelve_workers():
 def test_job_that_stock_gets_killed_in_is_warned_and_finishes_when_shared():
     job = read_annotations_with_twelve_workers
     assert "heading for its limit" not in killed(job)
-    err = killed(job, env={"SHMPOOL": "1"})
-    assert err.count("heading for its limit") == 1
+    out, err = limited(job, env={"SHMPOOL": "1"})
+    assert out == "" and err.count("heading for its limit") == 1
     assert "growth is in the workers" in err and "`dataset.records`" in err
     shared = limited(job, env={"SHMPOOL": "1", "SHMPOOL_SHARE": "1"})
     assert shared == (f"{3 * sum(range(200_000))}\n", "")

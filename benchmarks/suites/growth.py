@@ -1,7 +1,7 @@
 """What eight workers add to a job's memory as they read a dataset of many Python objects.
 
 In `growth`, persistent workers read every record whole, in three shuffled epochs. A fork server
-has imported torch before the first figure is taken, so that only the dataset's copies count. In
+has imported the libraries before the first figure is taken, so that only the dataset's copies count. In
 `share`, each sample also sleeps for a millisecond, and the same records are read in turn from a
 dataset that is shared and from one that is not. In `growth`, the source `share` has the pool on too.
 """
@@ -144,12 +144,11 @@ def train(name: str, source: str, _: str) -> None:
     data = DATA[name]
     for module in (*data.needs, "shmpool"):  # A library's own memory is no part of the dataset's.
         __import__(module)
+    context = multiprocessing.get_context(method)
     if source == "share":
         sys.modules["shmpool"].enable()
-    context = multiprocessing.get_context(method)
-    context.set_forkserver_preload(["torch", "numpy.random", "shmpool._share.dataset", *data.needs])
-    (first := context.Process(target=int)).start()
-    first.join()
+    context.set_forkserver_preload(["torch", "numpy.random", *data.needs])
+    list(DataLoader([0], num_workers=1, multiprocessing_context=context))
     memory = Memory()
     before = memory.root.memory_info().rss
     dataset = Reader(data)

@@ -1,9 +1,9 @@
 """What eight workers add to a job's memory as they read a dataset of many Python objects.
 
 In `growth`, persistent workers read every record whole, in three shuffled epochs. A fork server
-has imported the libraries before the first figure is taken, so that only the dataset's copies count. In
-`share`, each sample also sleeps for a millisecond, and the same records are read in turn from a
-dataset that is shared and from one that is not. In `growth`, the source `share` has the pool on too.
+has imported the libraries before the first figure is taken, and the source `share` has the pool on.
+In `share`, the pool is off, each sample also sleeps for a millisecond, and the same records are
+read in turn from a dataset that is shared and from one that is not.
 """
 
 import contextlib

@@ -85,7 +85,7 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
     """NumPy's own pickle spends 150 bytes on the dtype, and more time than on a small array."""
     dtype, flags = array.dtype, array.flags
     if dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous and flags.writeable:
-        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))
+        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array.data))
     return _own_reducer(array)
 
 

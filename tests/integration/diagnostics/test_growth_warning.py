@@ -106,7 +106,7 @@ def side_by_side(tmp_path, checks):
 
 
 def copies(folder):
-    [(words, left)] = run(folder, read_the_dataset, rest, 160 * MIB + GIB // 10)
+    [(words, left)] = run(folder, read_the_dataset, rest, 180 * MIB)
     assert "growth is in the workers" in words and left > 0
     assert "`dataset.texts`" in words and "shmpool.share(dataset)" in words
 

@@ -34,6 +34,7 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bind_errors(module);
   py::class_<os::File>(module, "File").def(py::init(&os::File::adopt)).def("fileno", &os::File::fd);
+  module.def("is_full", &os::is_full);
   module.def("has_peer", &os::has_peer);
   module.def("is_open_to_its_user", &os::is_open_to_its_user);
   bind_limits(module);

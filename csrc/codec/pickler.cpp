@@ -36,6 +36,12 @@ class Pickler {
     const py::object pickler = make_pickler(bound(write), bound(reduce), bound(is_in_band));
     dump_ = pickler.attr("dump");
     clear_memo_ = pickler.attr("clear_memo");
+    size_ = pickler.attr("__sizeof__");
+  }
+
+  // A memo never shrinks, and clearing it takes as long as it is large.
+  [[nodiscard]] bool is_worth_reusing() const {
+    return as_int(checked(PyObject_CallNoArgs(size_.ptr()))) <= 16 << 10;
   }
 
   // After an exception, this pickler must not be used again.
@@ -67,7 +73,7 @@ class Pickler {
     return nullptr;
   }
 
-  py::object dump_, clear_memo_;
+  py::object dump_, clear_memo_, size_;
   Packer* packer_ = nullptr;
   std::exception_ptr failure_;
 };
@@ -83,15 +89,13 @@ void use_picklers(py::object make) {
 
 py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
                   py::handle wait_for_room) {
-  // A memo never shrinks, and clearing it takes as long as it is large.
-  constexpr uint64_t kLongestToReuse = 16 << 10;
   static Pickler* idle = nullptr;
   std::unique_ptr<Pickler> pickler(std::exchange(idle, nullptr));
   if (!pickler) pickler = std::make_unique<Pickler>();
   const auto packer = std::make_shared<Packer>(destination, rules);
   packer->wait_for_room = wait_for_room;
   pickler->dump(item, *packer);
-  if (idle == nullptr && packer->pickled_bytes <= kLongestToReuse) idle = pickler.release();
+  if (idle == nullptr && pickler->is_worth_reusing()) idle = pickler.release();
   if (py::object whole = packer->whole_pickle(limit); !whole.is_none()) return whole;
   return py::cast(packer);
 }

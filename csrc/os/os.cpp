@@ -317,6 +317,11 @@ bool has_peer(int fd) {
   return uninterrupted([&] { return poll(&request, 1, 0); }) == 0;
 }
 
+bool is_full(int fd) {
+  pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
+  return uninterrupted([&] { return poll(&request, 1, 0); }) == 0;
+}
+
 int process_id() { return getpid(); }
 
 uint64_t now() {

@@ -141,6 +141,8 @@ uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
 // Whether the other end of a pipe or a socket pair is still open in any process.
 bool has_peer(int fd);
+// Whether a write to a pipe would wait.
+bool is_full(int fd);
 int process_id();
 // Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
 uint64_t now();

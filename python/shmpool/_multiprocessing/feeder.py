@@ -141,9 +141,10 @@ class _Feeder:
         while value_bytes and self._is_far_ahead():
             time.sleep(min(0.0002 + (time.monotonic() - began) / 8, 0.02))
         # A sender may exit without its backlog, which must not belong to the channel by then.
-        with connection._WaitSelector() as selector:  # type: ignore[attr-defined]
-            selector.register(self._writer, selectors.EVENT_WRITE)
-            selector.select()
+        if _core.is_full(self._writer.fileno()):  # which keeps the GIL, as the selector does not
+            with connection._WaitSelector() as selector:  # type: ignore[attr-defined]
+                selector.register(self._writer, selectors.EVENT_WRITE)
+                selector.select()
 
     def _is_far_ahead(self) -> bool:
         """Other senders' bytes in the pipe can only make more of this one's seem unread."""

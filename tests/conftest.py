@@ -10,7 +10,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("support")
 # Pytest comes before torch, so shmpool preloads nothing, and every child would import these itself.
 multiprocessing.set_forkserver_preload(
-    ["torch", "numpy.random", "pytest", "shmpool._loader.takeover"]
+    ["torch", "numpy.random", "pytest", "shmpool._loader.takeover", "shmpool._watching.trainer"]
 )
 
 import shmpool  # noqa: E402

@@ -32,7 +32,9 @@ GROUPS = {
         "_multiprocessing.processes", "loaders and spawned children do not use the pool"
     ),
     "loader": Group(
-        "_loader.takeover", "loaders send their batches over a queue", ("tensors", "start")
+        "_loader.takeover _watching.trainer",
+        "loaders send their batches over a queue",
+        ("tensors", "start"),
     ),
     "launch": Group("_startup.fork_server", "workers start as on stock", ("loader",)),
     "queues": Group(

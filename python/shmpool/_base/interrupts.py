@@ -24,6 +24,8 @@ import traceback
 from types import CodeType, TracebackType
 from typing import Any
 
+INTERRUPTED = 128 + signal.SIGINT  # the exit status of a worker that SIGINT has ended
+
 
 def is_interrupt(error: BaseException) -> bool:
     """Whether the exception has come out of one of the program's signal handlers."""

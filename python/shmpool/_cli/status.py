@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from .._base import _core
+from .._base.activity import Activity
 from .._base.errors import amount
 from .._diagnostics import activity
 from . import jobs
@@ -157,7 +158,7 @@ def _add_membership(entry: dict[str, Any], member: _core.MemberReading, for_batc
     if for_batches and member.is_creator:
         entry["role"] = "trainer"
     elif member.worker_id >= 0:
-        has_batch = member.activity > activity.Activity.IDLE
+        has_batch = member.activity > Activity.IDLE
         entry.update(
             role="worker",
             worker_id=member.worker_id,

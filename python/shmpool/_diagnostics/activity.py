@@ -1,18 +1,7 @@
-"""What a worker is doing, which it notes in the pool's header, and its totals for an epoch."""
+"""The words for what a worker is doing, and its totals for an epoch."""
 
 import dataclasses
-import enum
 from typing import Any
-
-
-class Activity(enum.IntEnum):
-    STARTING = 0
-    IDLE = 1
-    DATASET = 2
-    COLLATE = 3
-    SENDING = 4
-    WAITING = 5
-
 
 _WORDS = "starting", "idle", "in the dataset", "in collate", "sending", "waiting for room"
 

@@ -12,18 +12,20 @@ import weakref
 from typing import Any
 
 from .._base import _core, errors
-from .._base.config import Settings
 from .._base.runtime import runtime
-from .._diagnostics.failures.workers import WorkerGroup
 from . import registry
 from .protocol import Answer, Blocked
+from .watchers import LoaderWatcher
+from .worker_config import WorkerConfig
 
 _GRACE = 1.0  # seconds in which another thread of the program may still let go of a batch
 
 
 class Backpressure:
-    def __init__(self, group: WorkerGroup, settings: Settings, iterator: Any) -> None:
-        self._group, self._settings, self._iterator = group, settings, weakref.ref(iterator)
+    def __init__(self, config: WorkerConfig, iterator: Any, watcher: LoaderWatcher) -> None:
+        self._pool: _core.Pool = config.pool
+        self._config, self._iterator, self._watcher = config, weakref.ref(iterator), watcher
+        self._batches = self._bytes = 0  # that have arrived
         self.delivered: collections.deque[tuple[int | None, _core.Unpacker]] = collections.deque()
         self.blocked: dict[int, Blocked] = {}
         self._answered: Blocked | None = None
@@ -34,6 +36,10 @@ class Backpressure:
         if (blocked := self.blocked.pop(worker_id, None)) is not None and fitted:
             self._deadline = None
             self._warn(self._note_shortage(blocked.size), blocked)
+
+    def note_size(self, size: int) -> None:
+        self._batches += 1
+        self._bytes += size
 
     def note_delivery(self, index: int | None, unpacker: _core.Unpacker) -> None:
         unreturned = getattr(self._iterator(), "_task_info", {})
@@ -47,7 +53,7 @@ class Backpressure:
         if not waiting:
             return
         worker_id, blocked = min(waiting, key=lambda each: each[1].index)
-        member = self._group.pool.member_at(blocked.slot)
+        member = self._pool.member_at(blocked.slot)
         if member is None:
             del self.blocked[worker_id]  # it has died, and must not stand in the others' way
         elif blocked is not self._answered and (answer := self._decide(blocked)):
@@ -56,26 +62,31 @@ class Backpressure:
     def turn_all_away(self) -> None:
         """For the batches of an epoch that was left early, which nobody wants."""
         for blocked in self.blocked.values():
-            if member := self._group.pool.member_at(blocked.slot):
+            if member := self._pool.member_at(blocked.slot):
                 member.answer = Answer.GIVE_UP.to(blocked.request)
 
     def _note_shortage(self, size: int) -> str:
         """Work out what the pool would need so that no worker waits, after a batch of that size."""
-        pool, own = self._group.pool, self._group.epochs
-        others = [each._group.epochs for each in self._of_the_same_pool() if each is not self]
-        need = sum(each.prefetched_bytes() for each in others)
+        pool, config = self._pool, self._config
+        need = sum(each._bytes_in_flight() for each in self._of_the_same_pool() if each is not self)
         # The loop's batch, the one that replaces it, and two that a prefetched one leaves free.
-        need += (own.prefetched + 3) * size + max(self._held_in_pool() + self._held_around(), size)
+        need += (config.workers * config.prefetch_factor + 3) * size
+        need += max(self._held_in_pool() + self._held_around(), size)
         need += need // 32  # blocks are rounded up, and leave gaps
-        pool.need = own.need = max(pool.need, min(need, 1 << 62))
+        pool.need = max(pool.need, min(need, 1 << 62))
+        self._watcher.note_need(pool.need)
         return f"With room for {errors.amount(pool.need)} the loader runs at full speed."
+
+    def _bytes_in_flight(self) -> int:
+        unreturned = getattr(self._iterator(), "_task_info", {})
+        return len(unreturned) * self._bytes // max(1, self._batches)
 
     def _of_the_same_pool(self) -> list["Backpressure"]:
         sessions = registry.sessions()
-        return [each.backpressure for each in sessions if each.group.pool is self._group.pool]
+        return [each.backpressure for each in sessions if each.config.pool is self._pool]
 
     def _warn(self, remedy: str, blocked: Blocked) -> None:
-        most = self._settings.max_size
+        most = self._config.settings.max_size
         limit = "the memory limit"
         if most is not None:
             limit = f"max_size={errors.amount(most)}, or {limit},"
@@ -91,7 +102,7 @@ class Backpressure:
 
     def account_for(self, refused_bytes: int) -> str:
         held = self._held_in_pool()
-        in_flight = max(0, self._group.pool.stats().used_bytes - held)
+        in_flight = max(0, self._pool.stats().used_bytes - held)
         words = errors.who_filled_the_pool(held + self._held_around(), in_flight, refused_bytes)
         return f"{words} {self._note_shortage(refused_bytes)}"
 
@@ -115,8 +126,8 @@ class Backpressure:
     def _capacity(self, blocked: Blocked) -> int:
         """What batches may take in all, where the sharing pool is not under the same limit."""
         if blocked.limit == "max_size":
-            return self._group.pool.max_size()
-        return self._group.pool.stats().reserved_bytes if blocked.limit == "file_system" else 0
+            return self._pool.max_size()
+        return self._pool.stats().reserved_bytes if blocked.limit == "file_system" else 0
 
     def _would_fit(self, blocked: Blocked, most: int) -> bool:
         """Were it not for the batches that come after it."""
@@ -124,7 +135,7 @@ class Backpressure:
 
     def _held_in_pool(self) -> int:
         parked = sum(each._parked_bytes() for each in self._of_the_same_pool())
-        return max(0, self._group.pool.received_bytes() - parked)
+        return max(0, self._pool.received_bytes() - parked)
 
     def _parked_bytes(self) -> int:
         """Of the batches that the loop has yet to get. Pinning frees only their tensors."""

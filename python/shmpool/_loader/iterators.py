@@ -12,18 +12,17 @@ from torch.utils.data import _utils
 from .._base import patching, private_names
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
-from .._diagnostics.epochs.account import ATTRIBUTE, Epochs
 from .._share.dataset import share_for_loader
-from . import registry
+from . import registry, watchers
 from .receiver import BatchReceiver
 from .session import LoaderSession
 
-_BASE = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+BASE = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 
 patching.relies_on(
     "loader",
-    *within(_BASE + "#", "_num_workers _dataset _pin_memory _timeout _auto_collation"),
+    *within(BASE + "#", "_num_workers _dataset _pin_memory _timeout _auto_collation"),
     *within(ITERATOR + "#", "_workers _index_queues _worker_result_queue _workers_done_event"),
     *within(ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
     *[ITERATOR + "#_in_order"] * private_names.exists("torch.utils.data:DataLoader#in_order"),
@@ -43,7 +42,7 @@ def patch_class_of(iterator: object) -> bool:
     return bool(kinds) and patching.apply_to_class(kinds[-1], "loader", makers)
 
 
-@patch("loader", _BASE + ".__init__")
+@patch("loader", BASE + ".__init__")
 def patch_init(original: Function) -> Function:
     """Decides, once for each iterator, whether it uses the pool."""
 
@@ -51,8 +50,8 @@ def patch_init(original: Function) -> Function:
         began = monotonic()
         original(self, loader, *args, **kwargs)
         if runtime.choice.on:  # another thread may switch it while the workers are starting
-            # Of the original, only iter(sampler) can take long.
-            Epochs(self, loader, began).note_sampler(began)
+            setattr(self, watchers.ATTRIBUTE, watcher := watchers.makers[0](self, loader, began))
+            watcher.note_sampler(began)  # of the original, only iter(sampler) can take long
             if self._num_workers > 0:
                 _share_if_asked(self, loader)
                 registry.add(self)
@@ -69,48 +68,21 @@ def _share_if_asked(iterator: Any, loader: Any) -> None:
         raise
 
 
-@patch("loader", _BASE + "._reset")
+@patch("loader", BASE + "._reset")
 def patch_reset(original: Function) -> Function:
     """Notes the start of an epoch."""
 
     def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
         if (session := LoaderSession.of(self)) is not None:
-            session.begin_epoch()
+            session.begin_epoch(self)
         elif self._num_workers > 0 and registry.has(self):
             runtime.warn_once("unknown worker", lambda: _UNKNOWN_WORKER)
         began = monotonic()
         original(self, *args, **kwargs)
-        if (epochs := Epochs.of(self)) is not None:
-            epochs.note_sampler(began)
+        if (watcher := getattr(self, watchers.ATTRIBUTE, None)) is not None:
+            watcher.note_sampler(began)
 
     return _reset
-
-
-@patch("loader", _BASE + "._next_index")
-def patch_next_index(original: Function) -> Function:
-    """Notes how long the sampler takes."""
-
-    # The sampler's iterator is not wrapped instead, because torchdata saves and restores it.
-    def _next_index(self: Any) -> Any:
-        began = monotonic()
-        try:
-            return original(self)
-        finally:
-            if (epochs := getattr(self, ATTRIBUTE, None)) is not None:
-                epochs.note_sampler(began)
-
-    return _next_index
-
-
-@patch("loader", _BASE + ".__next__")
-def patch_next(original: Function) -> Function:
-    """Notes how long the loop waits."""
-
-    def __next__(self: Any) -> Any:
-        epochs = getattr(self, ATTRIBUTE, None)
-        return original(self) if epochs is None else epochs.next(original, self)
-
-    return __next__
 
 
 @patch(

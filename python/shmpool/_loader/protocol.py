@@ -25,7 +25,8 @@ _HEADER = struct.Struct("<II?")  # the worker, the packet's place in its record,
 class Sent(NamedTuple):
     index: int | None  # type: ignore[assignment]  # None if the worker is answering a command
     message: tuple[Any, ...] | bytes  # the fields of a Message, or a short pickle with no views
-    totals: tuple[Any, ...]  # the fields of a WorkerTotals
+    size: int  # the bytes that it takes in the pool
+    figures: Any  # for the loader's watcher
 
 
 class Failed(NamedTuple):

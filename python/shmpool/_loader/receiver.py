@@ -14,9 +14,9 @@ from .._base import log
 from .._base.interrupts import is_interrupt
 from .._base.runtime import runtime
 from .._codec import messages
-from .._diagnostics.epochs.account import Epochs
 from . import protocol
 from .backpressure import Backpressure
+from .watchers import LoaderWatcher
 from .worker_config import WorkerConfig
 
 TICK = 0.1  # seconds between looks at the workers, while there is nothing to read
@@ -28,12 +28,12 @@ class BatchReceiver:
         reader: protocol.Reader,
         config: WorkerConfig,
         backpressure: Backpressure,
-        epochs: Epochs,
+        watcher: LoaderWatcher,
     ) -> None:
         self._reader, self._config, self._backpressure = reader, config, backpressure
         self._own: collections.deque[Any] = collections.deque()
         self._delivery: messages.Delivery | None = None  # of the reader's next record
-        self._epochs = epochs
+        self._watcher = watcher
         self.yet_to_resume: set[int] = set()  # workers that still send an earlier epoch's batches
         self.found_empty_at = 0.0
         self.pin_error: BaseException | None = None
@@ -127,7 +127,8 @@ class BatchReceiver:
             if is_wanted:
                 self._backpressure.note_delivery(record.index, delivery.unpacker)
         if is_wanted and type(record) is protocol.Sent:
-            self._epochs.note_arrival(worker_id, record.totals, time.monotonic() - began)
+            self._backpressure.note_size(record.size)
+            self._watcher.note_arrival(worker_id, record.figures, time.monotonic() - began)
         if failure is None:
             return item
         if record.index is None:

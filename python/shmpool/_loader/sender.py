@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 from torch._utils import ExceptionWrapper
 
 from .._base import _core, pools, shortages
+from .._base.activity import Activity
 from .._base.errors import OutOfSharedMemoryError
 from .._base.runtime import WorkerRole, runtime
 from .._codec import messages
 from .._codec.batches import BatchDestination
-from .._diagnostics.activity import Activity
-from .._diagnostics.epochs.meter import WorkerMeter
 from . import protocol
 from .protocol import Answer
+from .watchers import WorkerWatcher
 from .worker_config import WorkerConfig
 
 
@@ -35,19 +35,26 @@ class _Packed(NamedTuple):
 
 
 class BatchSender:
-    def __init__(self, config: WorkerConfig, worker_id: int, must_stop: Callable[[], bool]) -> None:
-        self._config, self._worker_id, self._must_stop = config, worker_id, must_stop
+    def __init__(
+        self,
+        config: WorkerConfig,
+        worker_id: int,
+        watcher: WorkerWatcher,
+        must_stop: Callable[[], bool],
+    ) -> None:
+        self._config, self._worker_id = config, worker_id
+        self._watcher, self._must_stop = watcher, must_stop
         self._requests = itertools.count(1)
         self._packed: _Packed | None = None
         # Both are set once the worker has started. If that fails, it sends only start_failure.
-        self.meter: WorkerMeter
+        self.member: _core.Member
         self.role: WorkerRole
         self.start_failure: ExceptionWrapper | None = None
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
         if runtime.worker is not self.role:  # in a process that the dataset has forked
             return collate_fn(samples)
-        self.meter.switch(Activity.COLLATE)
+        self._watcher.switch(Activity.COLLATE)
         self.role.pool.begin_collate(self.role.spare())
         try:
             return collate_fn(samples)
@@ -59,13 +66,15 @@ class BatchSender:
         key, result = item
         index = key if isinstance(key, int) else None
         batch = result[0] if self._config.with_state and index is not None else result
+        if index is not None and self.start_failure is None:
+            self._watcher.note_result(batch)
         failure = batch if isinstance(batch, ExceptionWrapper) else self.start_failure
         if failure is not None:
             self._fail(index, failure)
             return
         try:
             if index is not None:  # the rest say that an epoch starts, and are sent once it has
-                self.meter.switch(Activity.SENDING)
+                self._watcher.switch(Activity.SENDING)
             encoded = messages.encode(item, self._trainer)
             if not isinstance(encoded, bytes):
                 encoded.plan()
@@ -75,7 +84,7 @@ class BatchSender:
         if index is not None:
             self.role.sizes.append(0 if isinstance(encoded, bytes) else encoded.size())
         if isinstance(encoded, bytes):
-            self._send(protocol.Sent(index, encoded, self.meter.totals(0, 0, len(encoded))))
+            self._send(protocol.Sent(index, encoded, 0, self._watcher.figures(0, 0, len(encoded))))
         elif self._fill_or_fail(encoded, index):
             self._packed = _Packed(index, encoded)
 
@@ -92,8 +101,8 @@ class BatchSender:
             self._fail(index, self._wrapper())
             return
         uncopied = packer.uncopied_bytes + packer.shared_bytes
-        totals = self.meter.totals(uncopied, packer.copied_bytes, packer.pickled_bytes)
-        self._send(protocol.Sent(index, tuple(message), totals))
+        figures = self._watcher.figures(uncopied, packer.copied_bytes, packer.pickled_bytes)
+        self._send(protocol.Sent(index, tuple(message), packer.size(), figures))
 
     def remark(self, text: str) -> None:
         self._write(protocol.Remark(text))
@@ -127,20 +136,20 @@ class BatchSender:
             return packer.fill(role.pool, None)
         if packer.fill(role.pool, role.spare()):
             return True
-        self.meter.switch(Activity.WAITING)
+        self._watcher.switch(Activity.WAITING)
         try:
             return self._wait_for_room(packer, index)
         finally:
-            self.meter.switch(Activity.SENDING)
+            self._watcher.switch(Activity.SENDING)
 
     def _wait_for_room(self, packer: _core.Packer, index: int) -> bool:
         """The trainer answers when it needs this batch, as backpressure.py describes."""
         role, request, began = self.role, next(self._requests), time.monotonic()
-        blocked = protocol.Blocked(index, request, self.meter.member.slot, packer.size(), None)
+        blocked = protocol.Blocked(index, request, self.member.slot, packer.size(), None)
         self._write(blocked)
         has_told_why = False
         while not self._must_stop():
-            answer = Answer.read(self.meter.member.answer, request)
+            answer = Answer.read(self.member.answer, request)
             pool = pools.open_sharing_pool() if answer is Answer.GO_AROUND else role.pool
             try:
                 if packer.fill(pool or role.pool, None if answer else role.spare()):

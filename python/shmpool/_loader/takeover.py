@@ -31,7 +31,7 @@ def _around_start(process: Any, early: list[object]) -> Iterator[None]:
         arguments = _arguments_of(process) if is_worker and registry.iterators() else None
         session = _session_for(arguments) if arguments else None
         if arguments and session:
-            session.group.add(arguments["worker_id"], process)
+            session.add_worker(arguments["worker_id"], process)
     if arguments is None or session is None:
         yield
         return
@@ -40,7 +40,7 @@ def _around_start(process: Any, early: list[object]) -> Iterator[None]:
     descriptors.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     arguments.update(data_queue=None, done_event=None)
     method = process._start_method or multiprocessing.get_start_method()
-    early.append(worker.EarlyStart(session.config, worker_id))
+    early.append(worker.EarlyStart(session.config, session.worker_watcher, worker_id))
     try:
         with contextlib.ExitStack() as stack:
             if method == "fork":
@@ -51,7 +51,7 @@ def _around_start(process: Any, early: list[object]) -> Iterator[None]:
                     stack.enter_context(fork_server.starting_a_worker())
                 arguments = Arguments(arguments, _snapshots(session), session.readers)
             process._target, process._kwargs = worker.run, {}
-            process._args = session.config, loop, arguments
+            process._args = session.config, session.worker_watcher, loop, arguments
             yield
     except BaseException:  # its traceback keeps the process, which must not keep the dataset's copy
         session.snapshots = None

@@ -7,7 +7,6 @@ from typing import Any
 
 from .._base import descriptors
 from .._base.config import Settings
-from .._diagnostics.failures.stacks import Stacks
 
 
 class DoneEvent:
@@ -38,13 +37,13 @@ class WorkerConfig:
     pool: Any  # a Pool; in a spawned worker, its Descriptor until the worker joins it
     settings: Settings
     workers: int
+    prefetch_factor: int
     trainer: bytes  # the trainer's slot in the pool
     number: int  # with a worker's id, it finds that worker's entry in the pool's header
     channel: bytes  # owns the unread batches, so that they outlive their worker
     writer: descriptors.Descriptor
     longest_pickle: int  # a longer one travels in a block
     done: DoneEvent
-    stacks: Stacks | None
     unread: Any  # the stock queue's semaphore, so that qsize() stays true
     with_state: bool  # torchdata's results are (batch, worker_id, state)
 

@@ -27,8 +27,8 @@ _PRELOAD = "_shmpool_boot.preload"
 _VARIABLE = "_SHMPOOL_PRELOAD"  # which that module reads
 # What a worker would import as it starts. The server imports those that the trainer has.
 _MODULES = re.compile(
-    r"shmpool\._(loader|tensors|multiprocessing)\.\w+|multiprocessing\.(popen_\w+|synchronize)"
-    r"|torch\.multiprocessing\.pool"
+    r"shmpool\._(loader|watching|tensors|multiprocessing)\.\w+"
+    r"|multiprocessing\.(popen_\w+|synchronize)|torch\.multiprocessing\.pool"
 )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from .._base.descriptors import Identity
 from .._base.interrupts import ignoring
+from .._diagnostics import proc
 from .arrays import Array, DatasetArray
 from .copies import Output, Place, ProgramsFile
 
@@ -89,14 +90,13 @@ def _is_forward_view(array: Array) -> bool:
 
 def _mapped_files(unwritable_only: bool) -> dict[int, tuple[ProgramsFile, int]]:
     """By the address of each read-only mapping: its file, and where in the file it starts."""
-    folder = f"/proc/{os.readlink('/proc/self')}/fd"
     # By name and inode, since a file's device differs between the places in /proc that show one.
     opened: dict[tuple[str, int], dict[Identity, ProgramsFile]] = {}
-    for link in (f"{folder}/{fd}" for fd in os.listdir(folder)):
+    for link, path in proc.open_files(os.readlink("/proc/self")).items():
         is_wanted = not (unwritable_only and os.access(link, os.W_OK, effective_ids=True))
         if is_wanted and os.access(link, os.R_OK, effective_ids=True):
             with ignoring(OSError):  # another thread has closed it since
-                file = ProgramsFile(os.readlink(link), link, Identity.of(link))
+                file = ProgramsFile(path, link, Identity.of(link))
                 opened.setdefault((file.name, file.identity.inode), {})[file.identity] = file
     found = {}
     maps = Path("/proc/self/maps").read_bytes() if opened else b""

@@ -99,7 +99,7 @@ def test_worker_with_busy_threads_survives_requests_for_its_stack(requests):
     is_enough = FORK.Event()
     shmpool.enable(size="4MiB")
     batches = iter(items(churn_threads, timeout=0))
-    watch = LoaderSession.of(batches).group
+    watch = LoaderSession.of(batches).watcher.group
     wait_until(lambda: watch.member(0) is not None and watch.member(0).batch == 0)
     for _ in range(requests):
         watch.member(0).ask_for_stack()

@@ -163,7 +163,9 @@ def wait_for_threads():
 def test_stall_warning_gives_the_sample(stall, words):
     batches = iter(shuffled(stall))
     assert check(next(batches)) == ORDER[:4]
-    wait_until(lambda: getattr(LoaderSession.of(batches).group.member(1), "position", -1) == 2)
+    wait_until(
+        lambda: getattr(LoaderSession.of(batches).watcher.group.member(1), "position", -1) == 2
+    )
     with once_warned(batches._workers[1].kill) as messages, pytest.raises(RuntimeError):
         next(batches)
     assert f"It is {AT_BAD}" in messages[0] and re.search(words, messages[0])
@@ -179,7 +181,9 @@ def test_time_out_gives_the_sample_though_the_sampler_reuses_its_list():
     dataset = Numbered(100, visit=lambda index: index == BAD and time.sleep(600))
     batches = iter(patient(dataset, batch_sampler=refilling()))
     assert check(next(batches)) == ORDER[:4]
-    wait_until(lambda: getattr(LoaderSession.of(batches).group.member(1), "position", -1) == 2)
+    wait_until(
+        lambda: getattr(LoaderSession.of(batches).watcher.group.member(1), "position", -1) == 2
+    )
     batches._timeout = 0.1
     with pytest.raises(RuntimeError, match=f"(?s)^DataLoader timed out.*It is {AT_BAD}"):
         next(batches)

@@ -52,7 +52,6 @@ class Epochs:
         self._is_stream = any(each.__name__ == "IterableDataset" for each in kind.__mro__)
         self._workers = getattr(loader, "num_workers", 0)
         self._is_persistent = getattr(loader, "persistent_workers", False)
-        self.prefetched = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
         self._latest_values: dict[int, tuple[Any, ...]] = {}  # of the totals of each worker
         self.need = 0
         # A loader that a dataset runs in a worker is part of that dataset's time.
@@ -71,10 +70,6 @@ class Epochs:
             if id(loader) not in _latest:
                 weakref.finalize(loader, _latest.pop, id(loader), None).atexit = False
             _latest[id(loader)] = self
-
-    @staticmethod
-    def of(iterator: object) -> "Epochs | None":
-        return getattr(iterator, ATTRIBUTE, None)
 
     def begin(self, now: float) -> None:
         self.end()
@@ -148,12 +143,6 @@ class Epochs:
                 self._trace.end()
             if self._is_logged and self._batches > 0:
                 epoch_log.add(self.figures())
-
-    def prefetched_bytes(self) -> int:
-        """About what the running epoch has in flight."""
-        totals = [] if self._has_ended else list(self.worker_totals.values())
-        sent = sum(each.uncopied_bytes + each.copied_bytes + each.pickled_bytes for each in totals)
-        return int(self.prefetched * sent // max(1, sum(each.batches for each in totals)))
 
     def figures(self) -> Figures:
         totals = self.worker_totals

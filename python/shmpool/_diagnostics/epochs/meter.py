@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._base import _core
+from ..._base.activity import Activity
 from ..._base.config import Settings
-from ..activity import Activity, Timeline, WorkerTotals, index_to_show
+from ..activity import Timeline, WorkerTotals, index_to_show
 from .rate_limit import RateLimit
 from .vitals import VitalsReader
 

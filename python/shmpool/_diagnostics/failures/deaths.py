@@ -3,14 +3,13 @@
 import shutil
 import signal
 
+from ..._base.activity import Activity
 from ..._base.errors import amount
+from ..._base.interrupts import INTERRUPTED
 from ..._base.runtime import runtime
 from .. import activity
-from ..activity import Activity
 from ..memory import usage
 from .workers import WorkerGroup
-
-INTERRUPTED = 128 + signal.SIGINT  # the exit status of a worker that SIGINT has ended
 
 _MEANINGS = {
     signal.SIGSEGV: "A segmentation fault is usually a bug in native code that the program calls,"
@@ -23,13 +22,6 @@ _MEANINGS = {
     signal.SIGFPE: "This signal usually means an integer division by zero in native code.",
     signal.SIGILL: "An illegal instruction usually means a library built for a newer processor.",
 }
-
-
-def torchs_words(pid: int | None, code: int | None) -> str:
-    """How stock torch begins its report, which programs and search engines know."""
-    if code is not None and code < 0:
-        return f"DataLoader worker (pid {pid}) is killed by signal: {signal.strsignal(-code)}."
-    return f"DataLoader worker (pid(s) {pid}) exited unexpectedly"
 
 
 def explain(group: WorkerGroup, worker_id: int, code: int | None, owed: int | None) -> str:

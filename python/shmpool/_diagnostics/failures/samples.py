@@ -23,30 +23,25 @@ class TrackedIndices(list[Any]):
         return self.member.follow(self.timer, self)
 
 
-class IndexQueue:
-    """Stands in for a worker's queue of indices in the trainer, and remembers the latest."""
+class LatestTasks:
+    """The indices that one worker has last been sent."""
 
-    def __init__(self, queue: Any, most: int, is_batched: bool, with_state: bool) -> None:
+    def __init__(self, most: int, is_batched: bool, with_state: bool) -> None:
         """`most` is zero where samples have no index, as in an iterable dataset."""
-        self._queue = queue
         self._is_batched, self._with_state = is_batched, with_state
         self._latest: collections.deque[tuple[int, Any]] = collections.deque(maxlen=most)
 
-    def put(self, task: Any, *args: Any, **kwargs: Any) -> None:
+    def add(self, task: Any) -> None:
         if type(task) is tuple:
             batch, indices = task[0], task[1][0] if self._with_state else task[1]
             # A sampler may fill one list again and again.
             self._latest.append((batch, indices[:] if type(indices) is list else indices))
-        self._queue.put(task, *args, **kwargs)
 
     def name(self, batch: int, position: int) -> str:
         known = dict(self._latest)
         if batch not in known:
             return f"batch {batch}"
         return name(batch, known[batch], self._is_batched, position)
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._queue, attribute)
 
 
 def name(batch: int, indices: Any, is_batched: bool, position: int) -> str:

@@ -6,10 +6,10 @@ import time
 from typing import NamedTuple
 
 from ..._base import _core, log
+from ..._base.activity import Activity
 from ..._base.errors import amount
 from ..._base.interrupts import ignoring
 from .. import activity, proc
-from ..activity import Activity
 from .stacks import Request
 from .workers import WorkerGroup
 

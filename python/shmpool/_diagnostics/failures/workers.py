@@ -1,7 +1,6 @@
 """What is noted about a running loader, so that a later failure can be explained."""
 
 import multiprocessing
-import os
 import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -10,7 +9,7 @@ from ..._base import _core
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from ..epochs.account import Epochs
-from .samples import IndexQueue
+from .samples import LatestTasks
 from .stacks import Stacks
 
 
@@ -24,15 +23,15 @@ class WorkerGroup:
     def __init__(
         self,
         pool: _core.Pool,
+        number: int,
         diagnose: bool,
         epochs: Epochs,
         all_pids: Callable[[], list[int]],
         dataset: object,
     ) -> None:
-        self.pool, self.epochs = pool, epochs
-        self.number = int.from_bytes(os.urandom(7), "little") + 1  # its workers show it
+        self.pool, self.number, self.epochs = pool, number, epochs
         self.workers: dict[int, BaseProcess] = {}
-        self.tasks: list[IndexQueue] = []  # of each worker
+        self.tasks: list[LatestTasks] = []  # of each worker
         self.threads_at_fork: dict[int, list[str]] = {}  # the trainer's others, for each worker
         self.stacks = Stacks() if diagnose else None
         self.oom_kills_at_start = oom_kills()
@@ -66,4 +65,4 @@ class WorkerGroup:
         return bool((method or multiprocessing.get_start_method()) != "fork")
 
     def name_task(self, worker_id: int, batch: int, position: int = -1) -> str:
-        return self.tasks[worker_id].name(batch, position) if self.tasks else f"batch {batch}"
+        return self.tasks[worker_id].name(batch, position)

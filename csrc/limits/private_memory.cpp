@@ -14,15 +14,6 @@ namespace {
 
 constexpr uint64_t kProbePages = 64;
 
-uint64_t anonymous_bytes_of(const std::string& process) try {
-  const auto pages = text::split(text::of(process + "/statm"), ' ');
-  if (pages.size() < 3) return 0;
-  const uint64_t resident = text::number(pages[1]).value_or(0);
-  return (resident - std::min(resident, text::number(pages[2]).value_or(0))) * os::page_size();
-} catch (const std::system_error&) {
-  return 0;
-}
-
 // The directory of the process that this one is a fork of. Empty if it has called exec since.
 std::string forked_from(const std::string& process) {
   constexpr uint64_t kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
@@ -54,7 +45,7 @@ PrivateMemory::PrivateMemory(std::string process, uint64_t most_probes)
     : process_(std::move(process)), most_probes_(most_probes) {}
 
 void PrivateMemory::advance(uint64_t time) try {
-  anonymous_ = anonymous_bytes_of(process_);
+  anonymous_ = os::anonymous_bytes(process_);
   if (probes_.empty()) {
     anonymous_at_start_ = anonymous_;
     begin_pass();

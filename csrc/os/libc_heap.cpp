@@ -8,10 +8,7 @@
 #include <array>
 #include <bit>
 #include <cstdlib>
-#include <ctime>
-#include <exception>
 #include <functional>
-#include <sstream>
 #include <string_view>
 #include <utility>
 
@@ -75,12 +72,6 @@ bool heap_grows_for_large_block() {
   return after.mappings == before.mappings && after.in_heap >= before.in_heap + (kSize / 2);
 }
 
-std::chrono::nanoseconds time_on(clockid_t clock) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
 }  // namespace
 
 MallocUsage malloc_usage() {
@@ -130,18 +121,5 @@ bool malloc_has_resident(uint64_t size) {
   std::free(block);
   return 2 * resident >= size;
 }
-
-uint64_t anonymous_bytes() try {
-  uint64_t mapped = 0;
-  uint64_t resident = 0;
-  uint64_t shared = 0;
-  std::istringstream(read_text("/proc/self/statm").value_or("")) >> mapped >> resident >> shared;
-  return (resident - std::min(resident, shared)) * page_size();
-} catch (const std::exception&) {  // no descriptor or no memory is left
-  return 0;
-}
-
-std::chrono::nanoseconds process_cpu_time() { return time_on(CLOCK_PROCESS_CPUTIME_ID); }
-std::chrono::nanoseconds thread_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
 }  // namespace shmpool::os

@@ -2,7 +2,6 @@
 // Locking: none of its own. Most of these take malloc's locks.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 
 namespace shmpool::os {
@@ -31,10 +30,5 @@ void make_room_for_small_blocks();
 void trim_malloc();
 // Whether malloc would now serve `size` bytes from pages that are mostly in memory.
 bool malloc_has_resident(uint64_t size);
-
-// The anonymous memory that this process has mapped, or 0 if /proc does not say.
-uint64_t anonymous_bytes();
-std::chrono::nanoseconds process_cpu_time();
-std::chrono::nanoseconds thread_cpu_time();
 
 }  // namespace shmpool::os

@@ -18,6 +18,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <random>
+#include <sstream>
 #include <system_error>
 
 #include "os/errors.h"
@@ -63,6 +64,19 @@ bool map_like(const std::byte* model, std::span<std::byte> pages, uint64_t offse
   return syscall(SYS_mremap, model, none, pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
                  pages.data()) != -1 &&
          remap_file_pages(pages.data(), pages.size(), 0, offset / getpagesize(), MAP_NONBLOCK) == 0;
+}
+
+struct Footprint {
+  uint64_t mapped, anonymous;
+};
+
+Footprint footprint_of(const std::string& process) {
+  uint64_t mapped = 0;
+  uint64_t resident = 0;
+  uint64_t shared = 0;
+  std::istringstream(read_text(process + "/statm").value_or("")) >> mapped >> resident >> shared;
+  return {.mapped = mapped * page_size(),
+          .anonymous = (resident - std::min(resident, shared)) * page_size()};
 }
 
 uint64_t soft_limit(int resource) {
@@ -291,13 +305,18 @@ bool is_open_to_its_user() { return prctl(PR_GET_DUMPABLE) == 1; }
 
 uint64_t page_size() { return getpagesize(); }
 
+uint64_t anonymous_bytes(const std::string& process) noexcept try {
+  return footprint_of(process).anonymous;
+} catch (const std::exception&) {  // no descriptor or no memory is left, or the process has ended
+  return 0;
+}
+
 uint64_t address_space_limit() { return soft_limit(RLIMIT_AS); }
 
 uint64_t address_space_left() {
   const uint64_t limit = address_space_limit();
   if (limit == kUnlimited) return limit;
-  const uint64_t used = std::stoull(read_text("/proc/self/statm").value_or("0")) * getpagesize();
-  return limit - std::min(limit, used);
+  return limit - std::min(limit, footprint_of("/proc/self").mapped);
 }
 
 uint64_t file_size_limit() { return soft_limit(RLIMIT_FSIZE); }

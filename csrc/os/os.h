@@ -137,6 +137,9 @@ uint64_t page_size();
 uint64_t address_space_limit();
 uint64_t address_space_left();
 uint64_t file_size_limit();
+// What a process has in memory, apart from files. `process` is its directory in /proc. It is 0 if
+// that does not say.
+uint64_t anonymous_bytes(const std::string& process = "/proc/self") noexcept;
 uint64_t random_id();
 void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
 // Whether the other end of a pipe or a socket pair is still open in any process.

@@ -7,16 +7,22 @@
 #include <utility>
 
 namespace shmpool::os {
+namespace {
+
+std::chrono::nanoseconds time_on(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+}  // namespace
+
+std::chrono::nanoseconds process_cpu_time() { return time_on(CLOCK_PROCESS_CPUTIME_ID); }
+std::chrono::nanoseconds thread_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 
 int thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
 
 bool thread_exists(int id) { return syscall(SYS_tgkill, getpid(), id, 0) == 0; }
-
-uint64_t thread_time() {
-  timespec used{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-  return (used.tv_sec * std::nano::den) + used.tv_nsec;
-}
 
 bool write_at(const File& file, uint64_t offset, std::string_view bytes) {
   if (!file.intact()) return false;

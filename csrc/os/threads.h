@@ -2,6 +2,7 @@
 // Locking: none.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string_view>
 
@@ -9,11 +10,11 @@
 
 namespace shmpool::os {
 
+std::chrono::nanoseconds process_cpu_time();
+std::chrono::nanoseconds thread_cpu_time();
 int thread_id();
 // Whether the kernel still counts a thread of this process, as it does for a moment after its end.
 bool thread_exists(int id);
-// Nanoseconds of CPU that the calling thread has used.
-uint64_t thread_time();
 // Returns false if the descriptor was closed, or if not all of the bytes were written.
 bool write_at(const File& file, uint64_t offset, std::string_view bytes);
 

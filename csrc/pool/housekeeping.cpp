@@ -51,14 +51,15 @@ void look_at_headroom(const Pool& pool) {
   const uint64_t now = os::now();
   uint64_t due = headroom_cache.due;
   if (now < due || !headroom_cache.due.compare_exchange_strong(due, now + kShortest)) return;
-  const uint64_t began = os::thread_time();
+  const auto began = os::thread_cpu_time();
   headroom_cache.is_short = pool.headroom().is_short();
   if (headroom_cache.is_wanted.exchange(false)) {
     const MemoryLimit room = pool.headroom().tightest();
     headroom_cache.headroom = room.available + room.doubtful;
     headroom_cache.limit = room.limit;
   }
-  headroom_cache.due = now + std::clamp(200 * (os::thread_time() - began), kShortest, kLongest);
+  const uint64_t took = (os::thread_cpu_time() - began).count();
+  headroom_cache.due = now + std::clamp(200 * took, kShortest, kLongest);
 }
 
 void serve_trainer(const Duty& duty) {

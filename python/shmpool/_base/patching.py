@@ -1,8 +1,8 @@
 """Replacing functions of torch and multiprocessing.
 
 Each patch stands beside its code, under `patch`, which names what it needs of stock. Patches come
-in groups, and a group is applied whole or not at all. They stay for good, and pass straight through
-while the pool is off. private_names.py says how names are written.
+in groups, and a group is applied whole or not at all. They stay for good, since what was made with
+the pool on needs them. private_names.py says how names are written.
 """
 
 import collections

@@ -102,4 +102,4 @@ def test_unknown_variable_is_warned_of_once_with_the_nearest_name(name, words, m
 
 def test_list_of_variables_is_that_of_the_reference():
     documented = re.findall(r"\| `(SHMPOOL_\w+)` \|", (ROOT / "docs/reference.md").read_text())
-    assert set(documented) | {"SHMPOOL_QUEUES"} == set(config.VARIABLES)
+    assert set(documented) == set(config.VARIABLES)

@@ -23,7 +23,7 @@ _queues: Any = queues  # for their private names
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 _FRAME = 4  # the bytes in which a Connection gives a message's length
 
-patching.relies_on("loader", "multiprocessing.queues:Queue#_thread")
+patching.relies_on("loader", *patching.within("multiprocessing.queues:Queue#", "_thread _closed"))
 
 
 class _NotPlain(Exception):

@@ -127,7 +127,7 @@ def test_one_warning_comes_before_the_limit_and_page_cache_causes_none(machine, 
     machine.group(8 * GIB, charged=8 * GIB, cache=GIB // 2)
     [warning] = load_for_a_while()
     assert "7.5 GiB of the cgroup's memory limit of 8 GiB" in warning
-    assert re.search(r"pool has 8 MiB.*the trainer \d.* 2 worker", warning)
+    assert re.search(r"the trainer has grown by \d.* 2 worker.*the pool by \d", warning)
 
 
 def spin():

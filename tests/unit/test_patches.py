@@ -44,6 +44,7 @@ def private_names_used():
                 (defined if is_own and source.name != "queues.py" else used).add(node.attr)
             elif isinstance(node, ast.ClassDef):
                 defined.update(each.name for each in node.body if isinstance(each, ast.FunctionDef))
+                defined.update(each.target.id for each in node.body if type(each) is ast.AnnAssign)
     for source in (ROOT / "csrc/interpreter").glob("torch.h"):
         used.update(re.findall(r'"(_\w+)"', source.read_text()))
     return {name for name in used - defined if re.match("_[^_]", name)}

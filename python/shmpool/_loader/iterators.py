@@ -24,7 +24,7 @@ patching.relies_on(
     "loader",
     *within(BASE + "#", "_num_workers _dataset _pin_memory _timeout _auto_collation"),
     *within(ITERATOR + "#", "_workers _index_queues _worker_result_queue _workers_done_event"),
-    *within(ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status"),
+    *within(ITERATOR + "#", "_data_queue _task_info _rcvd_idx _workers_status _shutdown"),
     *[ITERATOR + "#_in_order"] * private_names.exists("torch.utils.data:DataLoader#in_order"),
     "multiprocessing.context:Process._start_method",
     "multiprocessing.synchronize:Event#_flag",

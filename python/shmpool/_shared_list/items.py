@@ -91,16 +91,16 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Stores a tensor's own elements, where torch would store the whole storage that it views."""
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_quantized
-    is_lazy = not is_plain and torch.nn.parameter.is_lazy(tensor)
+    is_ordinary = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_quantized
+    is_lazy = not is_ordinary and torch.nn.parameter.is_lazy(tensor)
     if is_lazy or tensor.layout is not torch.strided or tensor.is_nested:
         return _own_reducer(tensor)
     size, stored = tensor.nbytes, tensor.untyped_storage().nbytes()
     # A copy would enlarge an expanded tensor. Meta tensors and wrappers have a size but no bytes.
     if stored < size or (size and not tensor.data_ptr()):
         return _own_reducer(tensor)
-    if is_plain and not vars(tensor):
-        return _reduce_plain(tensor)
+    if is_ordinary and not vars(tensor):
+        return _reduce_ordinary(tensor)
     if stored == size:
         return _own_reducer(tensor)
     compact = tensor.detach().clone().as_subclass(type(tensor))
@@ -108,7 +108,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     return _own_reducer(compact.requires_grad_(tensor.requires_grad))
 
 
-def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _reduce_ordinary(tensor: torch.Tensor) -> tuple[Any, ...]:
     # Torch's own pickle of a tensor is a whole torch.save, which is many times slower to read.
     dense = tensor
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():

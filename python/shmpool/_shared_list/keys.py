@@ -7,7 +7,7 @@ import numpy as np
 NO_EQUAL = object()
 
 
-def plain(key: object, storing: bool = False) -> object:
+def built_in(key: object, storing: bool = False) -> object:
     """The key of exact built-in types that a dict takes for the same as `key`, or NO_EQUAL.
 
     A float or a fraction may find an integer, but is not itself stored.
@@ -18,7 +18,7 @@ def plain(key: object, storing: bool = False) -> object:
     expected = hash(key)
     found: object
     if isinstance(key, tuple):
-        found = tuple(plain(part, storing) for part in key)
+        found = tuple(built_in(part, storing) for part in key)
     elif isinstance(key, str):
         found = str.__str__(key)
     elif isinstance(key, bytes | memoryview):

@@ -130,7 +130,7 @@ class SharedDict(Mapping[K, V_co]):
     def _find(self, key: object) -> int:
         """Where the value's pickle starts, or zero."""
         if (start := _core.find_key(self._table, self._data, key)) is None:
-            start = _core.find_key(self._table, self._data, keys.plain(key))
+            start = _core.find_key(self._table, self._data, keys.built_in(key))
         return start or 0
 
     def _pickle_at(self, start: int) -> bytes:
@@ -181,7 +181,7 @@ def records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[b
     """Those of a file, from each key and its value's pickle."""
     table, key_starts, offset = _core.KeyTableBuilder(), array.array("Q"), 0
     for key, value in pairs:
-        encoded = table.add(key, offset) or table.add(keys.plain(key, storing=True), offset)
+        encoded = table.add(key, offset) or table.add(keys.built_in(key, storing=True), offset)
         if encoded is None:
             raise TypeError(
                 f"shmpool could not store the key {reprlib.repr(key)}, a {type(key).__name__}, in a"

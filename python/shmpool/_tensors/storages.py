@@ -105,6 +105,7 @@ def reduce_as_torch_does(storage: Storage) -> Any:
     "tensors",
     _STORAGE + "_new_shared",
     *within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
+    "torch:TypedStorage#_untyped_storage",
 )
 def patch_new_shared(original: Function) -> Function:
     """Makes a new shared storage in a pool, with zeros in it as a new file has."""

@@ -70,7 +70,7 @@ JOBS = {
 WORKLOADS = [Workload(name, job.title, [*job.program]) for name, job in JOBS.items()]
 # Stock's jobs take minutes together, and the gains are far above the drift, so one round is the
 # default. Memory is sampled in every run of both sides.
-SUITES = {"starts": Suite(WORKLOADS, sampling=0.5)}
+SUITES = {"starts": Suite(WORKLOADS, rounds=1, sampling=0.5)}
 
 
 def train(job: Job) -> None:

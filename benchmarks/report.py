@@ -277,15 +277,16 @@ def tables(results: Results) -> str:
 
 def publish(results: Results, docs: Path) -> None:
     """Fill in what stands between `<!-- NAME -->` and `<!-- end -->`, and draw the charts."""
-    page, parts = docs / "benchmarks.md", sections(results)
+    parts = sections(results)
 
     def filled(match: re.Match[str]) -> str:
         if not parts.get(match[1]):
-            print(f"There are no results for {match[1]}, so its part of {page} stays as it is.")
+            print(f"There are no results for {match[1]}, so its part of the docs stays as it is.")
             return match[0]
         return f"<!-- {match[1]} -->\n\n{parts[match[1]]}\n\n<!-- end -->"
 
-    page.write_text(re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", filled, page.read_text()))
+    for page in docs.rglob("benchmarks.md"):
+        page.write_text(re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", filled, page.read_text()))
     charts(results, docs)
 
 

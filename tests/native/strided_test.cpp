@@ -92,7 +92,7 @@ TEST(view_with_the_shortest_gaps_sees_the_same_elements_in_its_copy) {
     const Strided shrunk = view.with_shortest_gaps();
     std::vector<std::byte> copy(shrunk.span().end());
     ordered.copy_to(shrunk.in_memory_order(), storage.data(), copy.data());
-    CHECK(copy.size() <= 4 * ordered.nbytes() + 16);
+    CHECK(copy.size() <= (4 * ordered.nbytes()) + 16);
     CHECK(picked(shrunk, copy) == picked(view, storage));
     ++compared;
   }

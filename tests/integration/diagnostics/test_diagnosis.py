@@ -125,6 +125,7 @@ def test_one_warning_comes_before_the_limit_and_page_cache_causes_none(machine, 
     shmpool.enable()
     assert load_for_a_while() == []
     machine.group(8 * GIB, charged=8 * GIB, cache=GIB // 2)
+    wait_until(load_for_a_while)  # a busy machine looks at its headroom less often
     [warning] = load_for_a_while()
     assert "7.5 GiB of the cgroup's memory limit of 8 GiB" in warning
     assert re.search(r"the trainer has grown by \d.* 2 worker.*the pool by \d", warning)

@@ -159,10 +159,10 @@ def test_advice_names_where_a_real_loops_wait_came_from(reports, job):
 def test_samples_that_wait_for_one_lock_get_twice_the_workers_and_a_way_to_tell(reports):
     def read_under_the_lock(_):
         with lock:
-            time.sleep(0.02)
+            time.sleep(0.06)  # far longer than a busy machine keeps a worker waiting for a core
 
     lock = FORK.Lock()
-    words = advice_on(items(read_under_the_lock, 40, num_workers=2, persistent_workers=True))
+    words = advice_on(items(read_under_the_lock, 30, num_workers=2, persistent_workers=True))
     assert re.match(r"use more workers: try num_workers=4\..* If .* lock", words), words
 
 

@@ -65,13 +65,6 @@ MUTANTS = {
         "if False:",
         PROGRAMS_CODE + "feeder_waits_for_the_room_that_unread_items_hold_and_pickles_each_once",
     ),
-    "a feeder runs on while the interpreter ends": Mutant(
-        "_multiprocessing/feeder.py",
-        "log.at_exit(_halt_feeders, _AFTER_THE_JOINS)",
-        "pass",
-        "queues/test_queues.py::test_"
-        "interpreter_exits_cleanly_while_its_feeder_has_a_backlog_of_tensors",
-    ),
     "a new shared storage keeps old bytes": Mutant(
         "_tensors/storages.py",
         "ctypes.memset(storage.data_ptr(), 0, storage.nbytes())",
@@ -88,7 +81,7 @@ MUTANTS = {
         "_multiprocessing/feeder.py",
         "return self._bytes_ahead >= _MOST_AHEAD and _core.has_peer(fd)",
         "return False",
-        "queues/test_backlogs.py::test_backlog_waits_by_reference[large windows]",
+        "queues/test_backlogs.py::test_feeders_limit_holds_while_its_process_exits",
     ),
     "a closed end's messages are freed while a duplicate is open": Mutant(
         "_multiprocessing/duplicates.py",

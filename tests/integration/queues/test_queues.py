@@ -527,7 +527,7 @@ def test_forked_child_sends_a_large_tensor_after_a_parallel_operation(pool, kind
 
 def exit_with_a_backlog():
     """Each forked child goes through the interpreter's whole exit, at another moment."""
-    for number in range(0, 12, 2):
+    for number in range(12):
         if pid := os.fork():
             assert os.waitpid(pid, 0)[1] == 0
         else:

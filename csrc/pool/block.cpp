@@ -19,8 +19,7 @@ Block::Block(const Block& other) : Block(other.pool_, other.id_, other.range_) {
 Block::~Block() {
   if (!pool_) return;
   const std::scoped_lock lock(holds_mutex());
-  const bool is_creator = pool_->slot_.owner == pool_->header().creator;
-  if (!pool_->holds_.remove(id_, range_, is_creator) || !pool_->has_slot()) return;
+  if (!pool_->holds_.remove(id_, range_) || !pool_->has_slot()) return;
   pool_->backing_.note_use(range_);
   pool_->ledger_.release(pool_->slot_.owner.id, id_);
 }

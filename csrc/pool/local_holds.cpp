@@ -36,7 +36,7 @@ std::byte* LocalHolds::map(BlockId id, Range range, bool tight) {
   return address;
 }
 
-bool LocalHolds::remove(BlockId id, Range range, bool is_creator) noexcept {
+bool LocalHolds::remove(BlockId id, Range range) noexcept {
   Held& held = held_[id];
   if (held.count == 1 && held.address != nullptr) {
     const auto node = private_.extract(id);
@@ -44,7 +44,7 @@ bool LocalHolds::remove(BlockId id, Range range, bool is_creator) noexcept {
     if (node && node.mapped().copy_on_write &&
         !remap(id, node.mapped().range, os::Sharing::kShared))
       return false;
-    if (!is_creator) unmap_if_worthwhile(held.address, range);
+    unmap_if_worthwhile(held.address, range);
     windows_.unpin(std::exchange(held.address, nullptr), range.size);
   }
   return --held.count == 0;
@@ -112,9 +112,8 @@ Range LocalHolds::take_unmapped(Range range) {
   return {.offset = first * kStretch, .size = (last - first) * kStretch};
 }
 
-// RSS counts a page in every process that has it mapped, and schedulers kill on the sum. So only
-// the pool's creator, whose time matters most, keeps the pages mapped. Mapping a block again costs
-// little with huge pages. Without them it pays only in a crowd.
+// RSS counts a page in every process that has it mapped, and schedulers kill on the sum. Mapping
+// a block again costs next to nothing with huge pages. Without them it pays only in a crowd.
 void LocalHolds::unmap_if_worthwhile(std::byte* address, Range range) noexcept {
   constexpr uint64_t kSmallPool = 32 << 20;
   constexpr Slot kFewProcesses = 6;

@@ -28,7 +28,7 @@ class LocalHolds {
   std::byte* map(BlockId id, Range range, bool tight);
   Windows& windows() { return windows_; }
   // Returns whether the ledger's hold may go now.
-  [[nodiscard]] bool remove(BlockId id, Range range, bool is_creator) noexcept;
+  [[nodiscard]] bool remove(BlockId id, Range range) noexcept;
   [[nodiscard]] std::vector<BlockId> all() const;
   // Makes every present hold last as long as this process.
   void keep_all() noexcept;

@@ -87,6 +87,10 @@ JOBS = {
         epoch(9, BUSY, dataset_seconds=5, sending_seconds=35, pickled_bytes=100 << 20),
         "return tensors .* 1 MiB of each batch is pickled",
     ),
+    "pickles, with one worker on a slower core": (
+        epoch(9, (10, 4), dataset_seconds=1, sending_seconds=13, pickled_bytes=100 << 20),
+        "return tensors .* 1 MiB of each batch is pickled",
+    ),
     "pickles that are slow to open": (
         epoch(8, receiving_seconds=7.5, pickled_bytes=100 << 20),
         "return tensors .* receiving",

@@ -53,8 +53,6 @@ def _split_wait(figures: Figures) -> dict[_Cause, float]:
     # The loop waits for as much of the workers' work as its own time does not hide.
     hidden = report.seconds - report.waited_seconds + report.sampler_seconds
     busiest, most, typical = _busiest_worker(figures)
-    # A worker may have one batch more than the others, and still not lag.
-    lag = max(0.0, most - most / figures.batches[busiest] - typical)
     if figures.empty_workers:
         take(_empty_workers, most - hidden)
     else:
@@ -64,8 +62,11 @@ def _split_wait(figures: Figures) -> dict[_Cause, float]:
             _sending: report.sending_seconds,
         }
         stages[_dataset] -= figures.warmup_seconds * len(figures.work_seconds)
+        stage = max(stages, key=stages.__getitem__)
+        # A worker lags only for what it reads, and may have one batch more than the others.
+        lag = max(0.0, most - most / figures.batches[busiest] - typical) if stage is _dataset else 0
         take(_laggard, min(lag, most - hidden))
-        take(max(stages, key=stages.__getitem__), most - lag - hidden)
+        take(stage, most - lag - hidden)
 
     take(_outliers, figures.outlier_seconds)
     take(_first_batch, figures.first_wait_seconds - figures.startup_seconds)

@@ -35,6 +35,7 @@ class Batches:
     collate: Callable[[list[Any]], Any] = default_collate
     batches: int = 50  # In an epoch.
     cycle: int = 1  # Batches after which the work repeats, if some take much longer than others.
+    least_seconds: float = 0  # For one measurement, if the suite's time would be too few batches.
     workers: int = 2
     persistent: bool = True
 
@@ -68,7 +69,7 @@ class Batches:
         consume(stream, 0, self.workers)  # Every worker has started.
         consume(stream, SETTLING_SECONDS, self.workers)
         # Workers finish in turn, so only whole rounds of them give a true rate.
-        return consume(stream, seconds, max(2 * self.workers, self.cycle))
+        return consume(stream, max(seconds, self.least_seconds), max(2 * self.workers, self.cycle))
 
     def speed(self, source: str, seconds: float) -> Figures:
         return self.timed(self.stream(source, self.dataset()), seconds)

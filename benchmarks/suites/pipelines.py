@@ -70,6 +70,7 @@ def pad_with_lengths(samples: list[Any]) -> Any:
     return pad_sequence(samples, batch_first=True), torch.tensor([len(each) for each in samples])
 
 
+SLOW: dict[str, Any] = {"batches": 56, "cycle": photos.LARGE // 4, "least_seconds": 3}
 PIPELINES = [
     Batches("video", "video clips", Videos, 2),
     Batches("scans", "3D scans in numpy", Scans, 2),
@@ -83,7 +84,7 @@ PIPELINES = [
     ),
     Batches("jpeg", "small JPEGs", photos.Small, 32),
     *(
-        Batches(name, f"large JPEGs, {way}", dataset, 4, batches=56, cycle=photos.LARGE // 4)
+        Batches(name, f"large JPEGs, {way}", dataset, 4, **SLOW)
         for name, way, dataset in [
             ("pillow", "Pillow alone", photos.ByPillow),
             ("tensors", "Pillow and tensors", photos.ByTensors),

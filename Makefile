@@ -57,7 +57,7 @@ test: $(VENV)/.extra-test
 	$(BIN)/python $(PYTEST)
 
 test-long: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -m long
+	$(BIN)/python $(PYTEST) -m long
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP) csrc/*/*.h tests/native/*.h

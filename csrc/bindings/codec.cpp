@@ -9,21 +9,16 @@ namespace shmpool {
 
 namespace {
 
-void bind_types(py::module_& module) {
-  module.def("describe_types",
-             [](const py::dict& registered, const py::dict& copyreg, const py::object& has_hooks,
-                const py::object& token, const py::object& same, const py::int_& default_protocol) {
-               Types::known = new Types{.registered = registered,
-                                        .copyreg = copyreg,
-                                        .plug_ins = {},
-                                        .has_programs_hooks = ClassProperty(has_hooks),
-                                        .token = token,
-                                        .same = same,
-                                        .default_protocol = default_protocol};
-             });
-  module.def("register_plug_in", [](const py::type& base, const py::object& plug_in) {
-    Types::known->plug_ins[base] = plug_in;
-  });
+void describe_types(const py::dict& registered, const py::dict& copyreg, const py::dict& plug_ins,
+                    const py::object& has_hooks, const py::object& token, const py::object& same,
+                    const py::object& make_pickler) {
+  Types::known = new Types{.registered = registered,
+                           .copyreg = copyreg,
+                           .plug_ins = plug_ins,
+                           .has_programs_hooks = ClassProperty(has_hooks),
+                           .token = token,
+                           .same = same,
+                           .make_pickler = make_pickler};
 }
 
 void bind_arrays(const py::module_& module) {
@@ -82,7 +77,6 @@ void bind_unpacker(const py::module_& module) {
 }  // namespace
 
 void bind_codec(py::module_& module) {
-  bind_types(module);
   bind_arrays(module);
   bind_packer(module);
   bind_unpacker(module);
@@ -91,7 +85,7 @@ void bind_codec(py::module_& module) {
            py::arg("least_value"), py::arg("pool_for_moves"), py::arg("channel_of") = py::none(),
            py::arg("settle") = py::none(), py::arg("reduce_by_program") = py::none())
       .def_readonly("for_batch", &Rules::for_batch);
-  module.def("use_picklers", &use_picklers);
+  module.def("describe_types", &describe_types);
   module.def("encode", &encode);
 }
 

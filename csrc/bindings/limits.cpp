@@ -2,46 +2,9 @@
 // Locking: every call keeps the GIL.
 #include "bindings/bindings.h"
 #include "limits/headroom.h"
-#include "limits/private_memory.h"
-#include "os/files.h"
+#include "os/pages.h"
 
 using namespace py::literals;
-using namespace shmpool;
-
-namespace {
-
-std::optional<std::string> doubt_of(const MemoryLimit& room) {
-  switch (room.doubt) {
-    case MaybeReclaimable::kKernelMemory:
-      return "kernel_memory";
-    case MaybeReclaimable::kPageCache:
-      return "page_cache";
-    case MaybeReclaimable::kZfsCache:
-      return "zfs_cache";
-    case MaybeReclaimable::kNone:
-      break;
-  }
-  return {};
-}
-
-void bind_sealed_files(py::module_& module) {
-  module.def("sealable_memfd", &os::sealable_memfd);
-  module.def("seal", &os::seal);
-  module.def("is_sealed", &os::is_sealed);
-  py::class_<os::PrivateMapping>(module, "PrivateMapping", py::buffer_protocol())
-      .def(py::init([](int fd, uint64_t start, uint64_t size, bool writable, bool populate) {
-             return std::make_unique<os::PrivateMapping>(
-                 fd, start, size,
-                 os::PrivateMapping::Options{.writable = writable, .populate = populate});
-           }),
-           "fd"_a, "start"_a, "size"_a, py::kw_only(), "writable"_a = false, "populate"_a = false)
-      .def_buffer([](const os::PrivateMapping& mapping) {
-        return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.bytes().data()),
-                               std::ssize(mapping.bytes()), !mapping.is_writable());
-      });
-}
-
-}  // namespace
 
 void shmpool::bind_limits(py::module_& module) {
   py::class_<MemoryLimit>(module, "MemoryLimit")
@@ -49,11 +12,13 @@ void shmpool::bind_limits(py::module_& module) {
       .def_readonly("available", &MemoryLimit::available)
       .def_readonly("source", &MemoryLimit::source)
       .def_readonly("throttles", &MemoryLimit::throttles)
-      .def_property_readonly("doubt", &doubt_of)
+      .def_readonly("doubt", &MemoryLimit::doubt)
       .def_readonly("doubtful", &MemoryLimit::doubtful);
 
   py::class_<Headroom>(module, "Headroom")
-      .def(py::init<std::string, bool, int>(), "root"_a = "", "check"_a = true, "pid"_a = 0)
+      .def(py::init([](std::string root, bool check, bool v1, std::vector<std::string> groups) {
+        return Headroom(std::move(root), check, {.v1 = v1, .directories = std::move(groups)});
+      }))
       .def("host", &Headroom::host)
       .def("cgroup", &Headroom::cgroup)
       .def("tightest", &Headroom::tightest)
@@ -64,17 +29,17 @@ void shmpool::bind_limits(py::module_& module) {
       .def("reserve",
            [](const Headroom& headroom, int fd, uint64_t offset, uint64_t size, uint64_t whole) {
              headroom.reserve(os::File::duplicate(fd), offset, size, whole);
-           })
-      .def("reserved_file", [](const Headroom& headroom, uint64_t size) {
-        return headroom.reserved_file(size).release();
+           });
+
+  py::class_<os::PrivateMapping>(module, "PrivateMapping", py::buffer_protocol())
+      .def(py::init<int, uint64_t, uint64_t, bool, bool>(), "fd"_a, "start"_a, "size"_a,
+           py::kw_only(), "writable"_a = false, "populate"_a = false)
+      .def_buffer([](const os::PrivateMapping& mapping) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.bytes().data()),
+                               std::ssize(mapping.bytes()), !mapping.is_writable);
       });
 
-  module.def("private_bytes", &private_bytes);
-  py::class_<PrivateMemory>(module, "PrivateMemory")
-      .def(py::init([] { return PrivateMemory("/proc/self", 1024); }))
-      .def("advance", &PrivateMemory::advance)
-      .def_property_readonly("bytes", &PrivateMemory::bytes);
-
-  module.def("can_reserve_in", &os::can_reserve_in);
-  bind_sealed_files(module);
+  module.def("memfd", [](const char* name) { return os::File::in_memory(name).release(); });
+  module.def("read_text", [](const std::string& path) { return py::bytes(os::read_text(path)); });
+  module.def("anonymous_bytes", &os::anonymous_bytes);
 }

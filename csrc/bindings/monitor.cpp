@@ -5,7 +5,6 @@
 #include "interpreter/forks.h"
 #include "interpreter/sample_timer.h"
 #include "interpreter/stacks.h"
-#include "limits/cgroups.h"
 #include "pool/reading.h"
 #include "worker_memory/allocator.h"
 
@@ -110,9 +109,6 @@ void bind_monitor(py::module_& module, PoolClass& pool) {
   bind_workers(module, pool);
   module.def("answer_stack_requests", &answer_stack_requests);
   module.def("ignore_stack_requests", &ignore_stack_requests);
-  module.def("cpu_cgroups", [](const std::string& root) {
-    return Cgroups::of_process(root, 0, "cpu").directories;
-  });
   pause_housekeeping_at_forks();
   bind_readings(module);
 }

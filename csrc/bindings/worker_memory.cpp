@@ -25,11 +25,6 @@ enum NumpyApi : uint16_t {
 };
 constexpr unsigned kFirstApiWithHandlers = 15;  // NumPy 1.22
 
-py::capsule owned(PyObject* capsule) {
-  if (capsule == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::capsule>(capsule);
-}
-
 // The handler is a context variable, so this reaches the calling thread only. An array remembers
 // the handler that made it, so any thread may free or resize any array.
 std::optional<std::string> hook_numpy() {
@@ -47,11 +42,11 @@ std::optional<std::string> hook_numpy() {
     return "its memory handler has a layout that shmpool does not know";
   }
   const NumpyHandler* ours = &numpy_handler(stock);
-  const auto* current =
-      owned(reinterpret_cast<PyObject* (*)()>(api[kGetHandler])()).get_pointer<NumpyHandler>();
+  const auto* current = py::capsule(checked(reinterpret_cast<PyObject* (*)()>(api[kGetHandler])()))
+                            .get_pointer<NumpyHandler>();
   if (current != &stock && current != ours) return "another library has replaced its allocator";
   const py::capsule handler(ours, "mem_handler");
-  owned(reinterpret_cast<PyObject* (*)(PyObject*)>(api[kSetHandler])(handler.ptr()));
+  checked(reinterpret_cast<PyObject* (*)(PyObject*)>(api[kSetHandler])(handler.ptr()));
   return {};
 }
 

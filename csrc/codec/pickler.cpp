@@ -5,35 +5,23 @@
 namespace shmpool {
 namespace {
 
-py::handle make_pickler, count_weak_references, block_type;
-
 bool is_arrows_buffer(PyTypeObject* type) {
   return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0 &&
          native_base(type, "pyarrow.lib.Buffer") != nullptr;
 }
 
 bool is_watched(py::handle object) {
-  return as_int(checked(PyObject_CallOneArg(count_weak_references.ptr(), object.ptr()))) > 0;
+  return as_int(checked(
+             PyObject_CallOneArg(Types::known->count_weak_references.ptr(), object.ptr()))) > 0;
 }
 
 class Pickler {
  public:
   Pickler() {
-    static PyMethodDef write{
-        .ml_name = "write", .ml_meth = hook<&Packer::write>, .ml_flags = METH_O, .ml_doc = nullptr};
-    static PyMethodDef reduce{.ml_name = "reduce",
-                              .ml_meth = hook<&Packer::reduce>,
-                              .ml_flags = METH_O,
-                              .ml_doc = nullptr};
-    static PyMethodDef is_in_band{.ml_name = "is_in_band",
-                                  .ml_meth = hook<&Packer::is_in_band>,
-                                  .ml_flags = METH_O,
-                                  .ml_doc = nullptr};
     const py::capsule self(this);
-    const auto bound = [&](PyMethodDef& method) {
-      return checked(PyCFunction_NewEx(&method, self.ptr(), nullptr));
-    };
-    const py::object pickler = make_pickler(bound(write), bound(reduce), bound(is_in_band));
+    const py::object pickler = Types::known->make_pickler(
+        bare_method<hook<&Packer::write>>(self), bare_method<hook<&Packer::reduce>>(self),
+        bare_method<hook<&Packer::is_in_band>>(self));
     dump_ = pickler.attr("dump");
     clear_memo_ = pickler.attr("clear_memo");
     size_ = pickler.attr("__sizeof__");
@@ -80,13 +68,6 @@ class Pickler {
 
 }  // namespace
 
-void use_picklers(py::object make) {
-  make_pickler = make.release();
-  count_weak_references =
-      py::object(py::module_::import("_weakref").attr("getweakrefcount")).release();
-  block_type = py::type::of<BlockObject>();
-}
-
 py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
                   py::handle wait_for_room) {
   static Pickler* idle = nullptr;
@@ -113,7 +94,7 @@ py::object Packer::reduce(py::handle object) {
   if (type == left_to_itself_) return reduce_ex.call(object, types.default_protocol);
   const auto as_view = [&] { return py::make_tuple(types.same, py::make_tuple(types.token)); };
   if (as_object(type).is(tensor_type_) && add_tensor(object)) return as_view();
-  if (as_object(type).is(block_type)) {
+  if (as_object(type).is(types.block_type)) {
     add_block(object.cast<const BlockObject&>());
     return as_view();
   }

@@ -7,8 +7,6 @@
 
 namespace shmpool {
 
-// `make` makes a pickler from the hooks write, reducer_override and buffer_callback.
-void use_picklers(py::object make);
 // Returns the pickle if it names no view and is shorter than `limit`, and otherwise the packer.
 py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
                   py::handle wait_for_room);

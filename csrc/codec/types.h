@@ -5,7 +5,7 @@
 
 #include <unordered_map>
 
-#include "interpreter/python.h"
+#include "interpreter/storages.h"
 
 namespace shmpool {
 
@@ -32,8 +32,11 @@ struct Types {
 
   py::dict registered, copyreg, plug_ins;  // each maps a type to a function
   ClassProperty has_programs_hooks;
-  py::object token, same;  // what stands for a view in a pickle, and a function to wrap it in
-  py::int_ default_protocol;
+  py::object token, same;   // what stands for a view in a pickle, and a function to wrap it in
+  py::object make_pickler;  // from the hooks write, reducer_override and buffer_callback
+  py::int_ default_protocol = py::module_::import("pickle").attr("DEFAULT_PROTOCOL");
+  py::object count_weak_references = py::module_::import("weakref").attr("getweakrefcount");
+  py::object block_type = py::type::of<BlockObject>();
 };
 
 // The base of `type` that an extension defines under this name, or null. So the codec knows NumPy's

@@ -6,69 +6,31 @@ namespace shmpool {
 namespace {
 
 struct Follower {
-  PyObject base;
-  PyObject* source;
-  PyObject* owner;  // keeps the member mapped
-  Member* member;
-  PyObject* timer_owner;
-  SampleTimer* timer;
-  int64_t position;  // of the next item; -1 after the last
-
-  static PyObject* next(PyObject* object) {
-    auto& self = *reinterpret_cast<Follower*>(object);
-    const int64_t position = self.position;
-    if (position < 0) return nullptr;
-    self.timer->step(position);
-    const bool has_more = position < PyList_GET_SIZE(self.source);
-    self.member->position.store(has_more ? position : -1, std::memory_order_relaxed);
-    self.position = has_more ? position + 1 : -1;
-    return has_more ? Py_NewRef(PyList_GET_ITEM(self.source, position)) : nullptr;
-  }
-
-  static void destroy(PyObject* object) {
-    const auto& self = *reinterpret_cast<Follower*>(object);
-    PyTypeObject* const type = Py_TYPE(object);
-    Py_DECREF(self.source);
-    Py_DECREF(self.owner);
-    Py_DECREF(self.timer_owner);
-    type->tp_free(object);
-    Py_DECREF(type);
-  }
-
-  static PyTypeObject* make_type() {
-    std::array<PyType_Slot, 4> slots{
-        {{.slot = Py_tp_iter, .pfunc = reinterpret_cast<void*>(PyObject_SelfIter)},
-         {.slot = Py_tp_iternext, .pfunc = reinterpret_cast<void*>(next)},
-         {.slot = Py_tp_dealloc, .pfunc = reinterpret_cast<void*>(destroy)},
-         {}}};
-    PyType_Spec spec{.name = "shmpool._base._core.Follower",
-                     .basicsize = sizeof(Follower),
-                     .itemsize = 0,
-                     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                     .slots = slots.data()};
-    PyObject* const type = PyType_FromSpec(&spec);
-    if (type == nullptr) throw py::error_already_set();
-    return reinterpret_cast<PyTypeObject*>(type);
-  }
+  py::object member_object, timer_object;
+  Member& member = member_object.cast<Member&>();
+  SampleTimer& timer = timer_object.cast<SampleTimer&>();
+  int64_t position = 0;  // of the next item
 };
+
+// The follower's own capsule stands after the last item.
+PyObject* step_to(PyObject* capsule, PyObject* item) {
+  auto& self = *static_cast<Follower*>(PyCapsule_GetPointer(capsule, nullptr));
+  self.timer.step(self.position);
+  self.member.position.store(item == capsule ? -1 : self.position++, std::memory_order_relaxed);
+  if (item != capsule) return Py_NewRef(item);
+  PyErr_SetNone(PyExc_StopIteration);
+  return nullptr;
+}
 
 }  // namespace
 
-py::object follow(py::object member, py::object timer, py::list source) {
-  static PyTypeObject* type =
-      nullptr;  // the GIL guards it, and a static's own guard could deadlock
-  if (type == nullptr) type = Follower::make_type();
-  auto& entry = member.cast<Member&>();
-  auto& sample_timer = timer.cast<SampleTimer&>();
-  auto* const follower = PyObject_New(Follower, type);
-  if (follower == nullptr) throw py::error_already_set();
-  follower->source = source.release().ptr();
-  follower->owner = member.release().ptr();
-  follower->member = &entry;
-  follower->timer_owner = timer.release().ptr();
-  follower->timer = &sample_timer;
-  follower->position = 0;
-  return py::reinterpret_steal<py::object>(&follower->base);
+py::object follow(py::object member, py::object timer, const py::list& source) {
+  const py::capsule follower(
+      new Follower{.member_object = std::move(member), .timer_object = std::move(timer)},
+      [](void* made) { delete static_cast<Follower*>(made); });
+  py::list items = checked(PyList_GetSlice(source.ptr(), 0, PY_SSIZE_T_MAX));
+  items.append(follower);
+  return py::handle(&PyMap_Type.ob_base.ob_base)(bare_method<step_to>(follower), items);
 }
 
 }  // namespace shmpool

@@ -1,6 +1,6 @@
 // An iterator over a list that shows in a member's entry how far it has got, and times each step.
-// It is written against the C API, since a step through pybind11 would cost as much as reading a
-// small sample. Locking: the GIL.
+// A step through pybind11 or Python would cost as much as reading a small sample.
+// Locking: the GIL.
 #pragma once
 
 #include "interpreter/python.h"
@@ -8,6 +8,6 @@
 namespace shmpool {
 
 // `member` and `timer` are the Python objects of a Member and a SampleTimer.
-py::object follow(py::object member, py::object timer, py::list source);
+py::object follow(py::object member, py::object timer, const py::list& source);
 
 }  // namespace shmpool

@@ -65,18 +65,8 @@ bool encode_key(py::handle key, std::string& out, int depth = 0) {
   return number && encode_key(number, out);
 }
 
-uint64_t hash_of_key(std::string_view encoded) {
-  uint64_t hash = 0;
-  for (size_t at = 0; at < encoded.size(); at += sizeof hash) {
-    uint64_t word = 0;
-    encoded.copy(reinterpret_cast<char*>(&word), sizeof word, at);
-    for (hash ^= word; const unsigned shift : {32U, 29U}) {
-      hash *= 0x9E3779B97F4A7C15;
-      hash ^= hash >> shift;
-    }
-  }
-  return hash;
-}
+// Unlike Python's, it is the same in every process.
+constexpr std::hash<std::string_view> hash_of_key;
 
 // The number of the slot that has the key in `records`, or of the empty slot where it belongs.
 // There is a power of two of slots, which need not be aligned.

@@ -25,6 +25,14 @@ inline py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// A method of `self` with one argument, whose call has none of pybind11's cost.
+template <PyCFunction kFunction>
+py::object bare_method(const py::capsule& self) {
+  static PyMethodDef method{
+      .ml_name = "shmpool", .ml_meth = kFunction, .ml_flags = METH_O, .ml_doc = nullptr};
+  return checked(PyCFunction_New(&method, self.ptr()));
+}
+
 // The name of an attribute or a method, interned once.
 class Name {
  public:

@@ -10,8 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "os/coarse_clock.h"
-#include "os/os.h"
+#include "os/threads.h"
 
 namespace shmpool {
 

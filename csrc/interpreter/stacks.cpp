@@ -20,25 +20,17 @@ struct StackFile {
 // Never destroyed, since a thread may still be waiting for the GIL when the process exits.
 std::atomic<StackFile*> the_stack_file;
 
-std::string name_in(PyObject* text) {
-  const auto bytes = py::reinterpret_steal<py::object>(
-      PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace"));
-  if (!bytes) throw py::error_already_set();
-  return bytes.cast<std::string>();
-}
-
 // In the form that faulthandler gives the stack of a crash.
 std::string frames_from(py::handle innermost) {
   constexpr int kDeepest = 100;
   std::string text;
-  auto held = py::reinterpret_borrow<py::object>(innermost);
-  for (int depth = 0; held && depth < kDeepest; ++depth) {
-    auto* const frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    PyCodeObject* const code = PyFrame_GetCode(frame);
-    const auto held_code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(code));
-    text += "  File \"" + name_in(code->co_filename) + "\", line " +
-            std::to_string(PyFrame_GetLineNumber(frame)) + " in " + name_in(code->co_name) + "\n";
-    held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  auto frame = py::reinterpret_borrow<py::object>(innermost);
+  for (int depth = 0; !frame.is_none() && depth < kDeepest; ++depth, frame = frame.attr("f_back")) {
+    const py::object code = frame.attr("f_code");
+    const py::str line =
+        py::str("  File \"{}\", line {} in {}\n")
+            .format(code.attr("co_filename"), frame.attr("f_lineno"), code.attr("co_name"));
+    text += line.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
   }
   return text;
 }

@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <sstream>
 #include <system_error>
 #include <utility>
 
-#include "limits/text.h"
 #include "os/errors.h"
 
 namespace shmpool {
 namespace {
-
-using text::field;
 
 constexpr uint64_t kStep = 2 << 20;
 constexpr uint64_t kLargestMargin = 512 << 20;
@@ -20,7 +18,21 @@ constexpr uint64_t kNoLimit = uint64_t{1} << 62;  // v1 writes "no limit" as a h
 
 uint64_t minus(uint64_t from, uint64_t taken) { return from - std::min(from, taken); }
 
-std::optional<uint64_t> number_in(const std::string& path) { return text::number(text::of(path)); }
+// The number that follows `skipped` other words.
+std::optional<uint64_t> number(const std::string& text, int skipped = 0) {
+  std::istringstream words(text);
+  for (std::string word; skipped > 0; --skipped) words >> word;
+  uint64_t value = 0;
+  return words >> value ? std::optional(value) : std::nullopt;
+}
+
+std::optional<uint64_t> number_in(const std::string& path) { return number(os::read_text(path)); }
+
+// The number in that column of the line that starts with `key`.
+std::optional<uint64_t> field(const std::string& text, const std::string& key, int column = 1) {
+  const auto at = ("\n" + text).find("\n" + key + " ");
+  return at == std::string::npos ? std::nullopt : number(text.substr(at), column);
+}
 
 // Below the margin of a large request, so that such a request does not itself make memory short.
 uint64_t short_below(uint64_t limit) { return std::min(limit / 10, kLargestMargin); }
@@ -32,7 +44,7 @@ bool is_near(const MemoryLimit& room) {
 }
 
 // A few hundredths of a limit are always kernel memory, and explain no refusal.
-void add_doubt(MemoryLimit& room, MaybeReclaimable doubt, uint64_t size) {
+void add_doubt(MemoryLimit& room, uint64_t size, const char* doubt) {
   if (size < room.limit / 32) return;
   room.doubt = doubt;
   room.doubtful = size;
@@ -56,7 +68,7 @@ std::optional<MemoryLimit> limit_of(const Cgroups& cgroups, const std::string& g
   } else if (room.limit < kNoLimit || cgroups.directories.size() == 1) {
     // In a container, v1 shows the limit of an unmounted ancestor only in memory.stat.
     const std::string stat = group + "/memory.stat";
-    lower_to(field(text::of(stat), "hierarchical_memory_limit"), stat);
+    lower_to(field(os::read_text(stat), "hierarchical_memory_limit"), stat);
   }
   return room.limit < kNoLimit ? std::optional(room) : std::nullopt;
 }
@@ -80,18 +92,21 @@ uint64_t surely_reclaimable(uint64_t kernel, const std::string& meminfo) {
 MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string& group,
                      const std::string& root) {
   const uint64_t charged = charged_to(cgroups, group);
-  const std::string stat = text::of(group + "/memory.stat");
+  const std::string stat = os::read_text(group + "/memory.stat");
   const std::string prefix = cgroups.v1 ? "total_" : "";
   uint64_t cache = field(stat, prefix + "active_file").value_or(0) +
                    field(stat, prefix + "inactive_file").value_or(0) +
                    field(stat, "slab_reclaimable").value_or(0);
   if (stat.empty()) {
-    add_doubt(room, MaybeReclaimable::kPageCache, charged);
+    add_doubt(room, charged,
+              "page cache, which this kernel does not report apart from other memory");
   } else if (cgroups.v1) {
     const uint64_t kernel = number_in(group + "/memory.kmem.usage_in_bytes").value_or(0);
-    const uint64_t slab = surely_reclaimable(kernel, text::of(root + "/proc/meminfo"));
+    const uint64_t slab = surely_reclaimable(kernel, os::read_text(root + "/proc/meminfo"));
     cache += slab;
-    add_doubt(room, MaybeReclaimable::kKernelMemory, kernel - slab);
+    add_doubt(room, kernel - slab,
+              "kernel memory, which cgroup v1 counts as used though much of it may be cached "
+              "directory entries");
   }
   room.available = minus(room.limit, minus(charged, cache));
   return room;
@@ -99,16 +114,16 @@ MemoryLimit measured(MemoryLimit room, const Cgroups& cgroups, const std::string
 
 }  // namespace
 
-Headroom::Headroom(std::string root, bool check, int pid)
-    : root_(std::move(root)), check_(check), cgroups_(Cgroups::of_process(root_, pid, "memory")) {
+Headroom::Headroom(std::string root, bool check, Cgroups cgroups)
+    : root_(std::move(root)), check_(check), cgroups_(std::move(cgroups)) {
   if (const char* ranks = std::getenv("LOCAL_WORLD_SIZE")) {
-    ranks_ = std::clamp<uint64_t>(text::number(ranks).value_or(1), 1, 1024);
+    ranks_ = std::clamp<uint64_t>(number(ranks).value_or(1), 1, 1024);
   }
 }
 
 MemoryLimit Headroom::host() const {
   const std::string source = root_ + "/proc/meminfo";
-  const std::string meminfo = text::of(source);
+  const std::string meminfo = os::read_text(source);
   if (meminfo.empty()) {
     // As under systemd's ProcSubset=pid. The page cache is then unknown, so only shared memory
     // counts as used.
@@ -128,9 +143,9 @@ MemoryLimit Headroom::host() const {
   }
   MemoryLimit room{.limit = *total * 1024, .available = *available * 1024, .source = source};
   // Each line has a name, a type and a value. The cache never shrinks below c_min.
-  const std::string arc = text::of(root_ + "/proc/spl/kstat/zfs/arcstats");
-  add_doubt(room, MaybeReclaimable::kZfsCache,
-            minus(field(arc, "size", 1).value_or(0), field(arc, "c_min", 1).value_or(0)));
+  const std::string arc = os::read_text(root_ + "/proc/spl/kstat/zfs/arcstats");
+  add_doubt(room, minus(field(arc, "size", 2).value_or(0), field(arc, "c_min", 2).value_or(0)),
+            "ZFS's cache, which the kernel counts as used");
   return room;
 }
 
@@ -152,9 +167,10 @@ MemoryLimit Headroom::tightest() const {
 }
 
 std::optional<uint64_t> Headroom::oom_kills() const {
-  if (!cgroup()) return field(text::of(root_ + "/proc/vmstat"), "oom_kill");
+  if (!cgroup()) return field(os::read_text(root_ + "/proc/vmstat"), "oom_kill");
   for (const auto& group : cgroups_.directories) {
-    const auto events = text::of(group + (cgroups_.v1 ? "/memory.oom_control" : "/memory.events"));
+    const auto events =
+        os::read_text(group + (cgroups_.v1 ? "/memory.oom_control" : "/memory.events"));
     if (const auto kills = field(events, "oom_kill")) return kills;
   }
   return {};
@@ -212,12 +228,6 @@ void Headroom::reserve(const os::File& file, uint64_t offset, uint64_t size, uin
       throw;
     }
   }
-}
-
-os::File Headroom::reserved_file(uint64_t size) const {
-  os::File file = os::File::in_memory("shmpool-file");
-  reserve(file, 0, size, size);
-  return file;
 }
 
 }  // namespace shmpool

@@ -6,18 +6,15 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "limits/cgroups.h"
 #include "os/os.h"
 
 namespace shmpool {
 
-// Memory that is counted as used, though the kernel may be able to take it back.
-enum class MaybeReclaimable : uint8_t {
-  kNone,
-  kKernelMemory,  // cgroup v1 does not say how much of it is cached directory entries and inodes
-  kPageCache,     // without memory.stat, as under gVisor, it cannot be told from other memory
-  kZfsCache,      // MemAvailable leaves out ZFS's cache, the ARC
+struct Cgroups {
+  bool v1 = false;
+  std::vector<std::string> directories;  // of a process's cgroup and its ancestors, innermost first
 };
 
 struct MemoryLimit {
@@ -25,15 +22,16 @@ struct MemoryLimit {
   uint64_t available = 0;  // page cache counts as available, shared memory does not
   std::string source;      // the file that gives the limit
   bool throttles = false;  // it is memory.high, past which the kernel slows the job and kills none
-  MaybeReclaimable doubt = MaybeReclaimable::kNone;
-  uint64_t doubtful = 0;  // the most that `available` may be too low by
+  // How much is counted as used though the kernel may be able to take it back, and what that is.
+  uint64_t doubtful = 0;
+  const char* doubt = nullptr;
 };
 
 class Headroom {
  public:
   // `root` is where proc/ and sys/ are found. With `check` off the figures are still reported,
-  // but nothing is refused or given back because of them. A `pid` gives another process's figures.
-  explicit Headroom(std::string root = "", bool check = true, int pid = 0);
+  // but nothing is refused or given back because of them.
+  explicit Headroom(std::string root = "", bool check = true, Cgroups cgroups = {});
 
   [[nodiscard]] MemoryLimit host() const;
   // The tightest of this process's cgroup and its ancestors, if any has a limit.
@@ -54,8 +52,6 @@ class Headroom {
 
   // fallocate in checked steps: other processes may be taking the same memory.
   void reserve(const os::File& file, uint64_t offset, uint64_t size, uint64_t whole) const;
-  // A fully reserved memfd, for what is shared outside the pool.
-  [[nodiscard]] os::File reserved_file(uint64_t size) const;
 
  private:
   [[nodiscard]] uint64_t spare_under(const MemoryLimit& room, uint64_t whole) const;

@@ -30,8 +30,11 @@ struct ForeignFile : std::runtime_error {
 };
 
 [[noreturn]] inline void fail_to(int error, const std::string& action) {
+  const char* limit = error == EMFILE ? "ulimit -n" : "the machine's fs.file-max, not ulimit -n";
   const std::string words =
-      error == EMFILE ? "open a file, for want of descriptors (raise ulimit -n)" : action;
+      error == EMFILE || error == ENFILE
+          ? std::string("open a file, for want of descriptors (raise ") + limit + ")"
+          : action;
   throw std::system_error(error, std::generic_category(), "shmpool could not " + words);
 }
 

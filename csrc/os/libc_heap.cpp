@@ -1,6 +1,5 @@
 #include "os/libc_heap.h"
 
-#include <dlfcn.h>
 #include <malloc.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 
 #include "os/os.h"
 #include "os/pages.h"
+#include "os/symbols.h"
 
 namespace shmpool::os {
 namespace {
@@ -33,12 +33,6 @@ bool environment_sets_thresholds() {
     return !value(names.first).empty() ||
            value("GLIBC_TUNABLES").find(names.second) != std::string_view::npos;
   });
-}
-
-// Another allocator may export a function of the same name, so this asks glibc for its own.
-void* from_glibc(const char* name) {
-  void* glibc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
-  return glibc != nullptr ? dlsym(glibc, name) : nullptr;
 }
 
 // The result of mallinfo2, or of mallinfo, whose narrower fields are all there is before
@@ -74,9 +68,10 @@ bool heap_grows_for_large_block() {
 
 }  // namespace
 
+// Another allocator may export a function of the same name, so this asks glibc for its own.
 MallocUsage malloc_usage() {
-  static void* const wide = from_glibc("mallinfo2");
-  static void* const narrow = from_glibc("mallinfo");
+  static void* const wide = find_symbol("libc.so.6", "mallinfo2");
+  static void* const narrow = find_symbol("libc.so.6", "mallinfo");
   if (wide != nullptr) return usage_from<size_t>(wide);
   return narrow != nullptr ? usage_from<unsigned>(narrow) : MallocUsage{};
 }

@@ -74,7 +74,7 @@ Footprint footprint_of(const std::string& process) {
   uint64_t mapped = 0;
   uint64_t resident = 0;
   uint64_t shared = 0;
-  std::istringstream(read_text(process + "/statm").value_or("")) >> mapped >> resident >> shared;
+  std::istringstream(read_text(process + "/statm")) >> mapped >> resident >> shared;
   return {.mapped = mapped * page_size(),
           .anonymous = (resident - std::min(resident, shared)) * page_size()};
 }
@@ -114,7 +114,8 @@ File File::adopt(int fd) {
 }
 
 File File::in_memory(const char* name) {
-  return adopt(must("create a memfd", [&] { return memfd_create(name, MFD_CLOEXEC); }));
+  constexpr unsigned kFlags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
+  return adopt(must("create a memfd", [&] { return memfd_create(name, kFlags); }));
 }
 
 File File::unlinked_in(const std::string& directory) {
@@ -279,10 +280,9 @@ Locked RobustMutex::try_lock() {
   return Locked::kYes;
 }
 
-std::optional<std::string> read_text(const std::string& path) {
+std::string read_text(const std::string& path) {
   const int fd = uninterrupted([&] { return open(path.c_str(), O_RDONLY | O_CLOEXEC); });
-  if (fd < 0) {
-    const int error = errno;
+  if (const int error = errno; fd < 0) {
     if (error == ENOENT || error == ENOTDIR || error == EACCES || error == EPERM) return {};
     fail_to(error, "open " + path);
   }

@@ -8,7 +8,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,7 +34,7 @@ class File {
 
   // Takes `fd` over, and closes it if that fails.
   static File adopt(int fd);
-  static File in_memory(const char* name);
+  static File in_memory(const char* name);  // it can be sealed
   static File unlinked_in(const std::string& directory);
   static File duplicate(int fd);
   // Opens the file behind another process's descriptor, if it is a regular one.
@@ -125,8 +124,8 @@ class RobustMutex {
   pthread_mutex_t mutex_;
 };
 
-// Nothing if the file is absent or not ours to read.
-std::optional<std::string> read_text(const std::string& path);
+// One of the kernel's small files about memory. Empty if it is absent or not ours to read.
+std::string read_text(const std::string& path);
 struct MachineMemory {
   uint64_t total, shared;
 };

@@ -11,6 +11,7 @@
 #include <sstream>
 #include <system_error>
 
+#include "os/errors.h"
 #include "os/os.h"
 
 namespace shmpool::os {
@@ -27,8 +28,8 @@ bool huge_pages_are_wanted() {
     if (std::istringstream(setting) >> number && number == 0) return false;
   }
   try {
-    const auto modes = read_text("/sys/kernel/mm/transparent_hugepage/enabled");
-    return !modes || modes->find("[never]") == std::string::npos;
+    const std::string modes = read_text("/sys/kernel/mm/transparent_hugepage/enabled");
+    return modes.find("[never]") == std::string::npos;
   } catch (const std::system_error&) {  // no descriptor is left, and small pages always do
     return false;
   }
@@ -106,5 +107,24 @@ void Pages::avoid_huge(uint64_t offset, uint64_t size) const {
 void Pages::prefer_huge(uint64_t offset, uint64_t size) const {
   if (huge_) madvise(at(offset), size, MADV_HUGEPAGE);
 }
+
+// Before Linux 6.7 a sealed file refuses even a read-only MAP_SHARED. A private mapping that is
+// never written shares its pages just the same.
+PrivateMapping::PrivateMapping(int fd, uint64_t start, uint64_t size, bool writable, bool populate)
+    : is_writable(writable), lead_(start % page_size()) {
+  // Without MAP_NORESERVE, the kernel refuses a writable mapping that is larger than memory.
+  const int flags =
+      populate ? MAP_PRIVATE | MAP_NORESERVE | MAP_POPULATE : MAP_PRIVATE | MAP_NORESERVE;
+  void* first = mmap(nullptr, lead_ + size, writable ? PROT_READ | PROT_WRITE : PROT_READ, flags,
+                     fd, static_cast<off_t>(start - lead_));
+  if (const int error = errno; first == MAP_FAILED) {
+    fail_to(error, "map " + std::to_string(size) +
+                       " bytes of a SharedList or a dataset (is ulimit -v or ulimit -d low?)");
+  }
+  pages_ = {static_cast<std::byte*>(first), lead_ + size};
+  madvise(first, pages_.size(), MADV_DONTDUMP);
+}
+
+PrivateMapping::~PrivateMapping() { munmap(pages_.data(), pages_.size()); }
 
 }  // namespace shmpool::os

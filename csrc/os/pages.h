@@ -1,11 +1,12 @@
-// Private memory that is handled in pages, for a worker's arena. Of Pages only the constructor
-// throws, since the rest is called from inside allocators.
+// Private memory: a worker's arena, and mappings of datasets. Only the constructors throw, since
+// the rest is called from inside allocators.
 // Locking: the caller's, but any thread may call at() and size().
 #pragma once
 
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace shmpool::os {
 
@@ -46,6 +47,22 @@ class Pages {
   bool huge_ = huge_pages_are_wanted();
   std::byte* start_ = nullptr;
   std::atomic<uint64_t> size_ = 0;
+};
+
+// `size` bytes of a file from `start` on. It shares the file's pages, but a write goes to a copy of
+// the page that only this process sees. It keeps no descriptor, and is left out of core dumps.
+class PrivateMapping {
+ public:
+  PrivateMapping(int fd, uint64_t start, uint64_t size, bool writable, bool populate);
+  PrivateMapping(const PrivateMapping&) = delete;
+  ~PrivateMapping();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return pages_.subspan(lead_); }
+  const bool is_writable;
+
+ private:
+  uint64_t lead_;  // the bytes of the first page that come before `start`
+  std::span<std::byte> pages_;
 };
 
 }  // namespace shmpool::os

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "os/os.h"
+#include "worker_memory/collate_blocks.h"
 #include "worker_memory/heap_blocks.h"
 #include "worker_memory/malloc_cache.h"
 
@@ -23,7 +24,6 @@ struct Caches {
 
 // Never destroyed: tensors are still freed while the process exits.
 std::atomic<Caches*> the_caches;
-std::atomic<Lender*> the_lender;
 HeapBlocks heap_blocks;
 
 Arena* arena_of(const void* data) {
@@ -67,8 +67,6 @@ bool start(const Headroom& headroom, std::optional<uint64_t> cache) {
   return the_caches.load()->heap.open(cache);
 }
 
-void set_lender(Lender* lender) { the_lender = lender; }
-
 void end_batch() noexcept {
   if (Caches* caches = the_caches) {
     caches->arena.end_batch();
@@ -95,11 +93,8 @@ void* allocate(size_t size, Contents contents) noexcept {
   if (size < kSmallest) return nullptr;
   // Only fresh pages are zero without taking memory, and only the arena gives those for certain.
   const bool must_be_fresh = contents == Contents::kZeros && size > kLargestToTouch;
-  if (Lender* lender = the_lender; lender != nullptr && !must_be_fresh) {
-    if (void* data = lender->lend(size)) {
-      return contents == Contents::kZeros ? std::memset(data, 0, size) : data;
-    }
-  }
+  if (void* data = must_be_fresh ? nullptr : collate_blocks::lend_to_collate(size))
+    return contents == Contents::kZeros ? std::memset(data, 0, size) : data;
   Caches* caches = the_caches;
   if (caches == nullptr) return nullptr;
   caches->heap.look();
@@ -116,8 +111,8 @@ size_t size_of(const void* data) noexcept {
   if (Arena* arena = arena_of(data)) return arena->size_of(data);
   if (!starts_a_page(data)) return 0;
   if (const uint64_t size = heap_blocks.size_of(data); size > 0) return size;
-  Lender* lender = the_lender;
-  return lender != nullptr ? lender->size_of(data) : 0;
+  const auto loan = collate_blocks::find(data);
+  return loan ? loan->block.bytes().size() : 0;
 }
 
 bool release(void* data) noexcept {
@@ -125,9 +120,7 @@ bool release(void* data) noexcept {
     arena->free(data);
     return true;
   }
-  if (!starts_a_page(data)) return false;
-  Lender* lender = the_lender;
-  return heap_blocks.free(data) || (lender != nullptr && lender->take_back(data));
+  return starts_a_page(data) && (heap_blocks.free(data) || collate_blocks::take_back(data));
 }
 
 void move_out(void* data, void* destination, size_t size) noexcept {

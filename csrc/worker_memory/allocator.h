@@ -1,8 +1,7 @@
-// Where a worker's large allocations come from: the lender if it agrees, else the arena, else the
+// Where a worker's large allocations come from: a loan in a collate, else the arena, else the
 // library's own allocator, which is malloc. Torch's and NumPy's hooks both call this.
-// Locking: any thread may call anything but start(), whose calls must not overlap. The lender is
-// called with no lock held. A fork takes the arena's lock, so call nothing here while holding
-// another lock that a fork takes.
+// Locking: any thread may call anything but start(), whose calls must not overlap. A fork takes the
+// arena's lock, so call nothing here while holding another lock that a fork takes.
 #pragma once
 
 #include <cstddef>
@@ -14,23 +13,11 @@
 
 namespace shmpool::worker_memory {
 
-// A source of memory that is asked before the arena. Its memory is page-aligned and not zeroed.
-struct Lender {
-  virtual void* lend(size_t size) noexcept = 0;           // null: declined
-  virtual size_t size_of(const void* data) noexcept = 0;  // 0: not its pointer
-  virtual bool take_back(void* data) noexcept = 0;        // false: not its pointer
-
- protected:
-  ~Lender() = default;
-};
-
 // Has this process's arena and malloc keep freed memory, at most `cache` bytes of it together.
 // Returns false if malloc is left as the user has set it up. A forked child calls it again if it is
 // a worker too. Throws std::system_error if there are no addresses for an arena; everything else
 // then works without one.
 bool start(const Headroom& headroom, std::optional<uint64_t> cache);
-// The lender must stay set, and alive, for as long as anything that it lent.
-void set_lender(Lender* lender);
 
 void end_batch() noexcept;
 void give_back() noexcept;

@@ -5,8 +5,6 @@
 #include <map>
 #include <mutex>
 
-#include "worker_memory/allocator.h"
-
 namespace shmpool::collate_blocks {
 namespace {
 
@@ -15,26 +13,7 @@ constexpr uint64_t kMostKept = 16 << 20;
 
 thread_local bool collating = false;
 
-struct Loans final : worker_memory::Lender {
-  void* lend(size_t size) noexcept override try {
-    if (!collating) return nullptr;
-    const std::optional<Block> block = pool->allocate_ahead(size, std::max(spare, 2 * size));
-    if (!block) return nullptr;
-    block->make_private();
-    add({.block = *block, .is_private = true});
-    return block->bytes().data();
-  } catch (const std::exception&) {
-    return nullptr;  // the send meets the same trouble, and can report it
-  }
-
-  size_t size_of(const void* data) noexcept override {
-    const std::scoped_lock lock(mutex);
-    const auto found = open.find(data);
-    return found == open.end() ? 0 : found->second.block.bytes().size();
-  }
-
-  bool take_back(void* data) noexcept override { return collate_blocks::take_back(data); }
-
+struct Loans {
   void add(Loan loan) {
     const auto bytes = loan.block.bytes();
     const std::scoped_lock lock(mutex);
@@ -62,7 +41,6 @@ Loans& loans() {
                   the_loans.load()->mutex.unlock();
                   collating = false;
                 });
-    worker_memory::set_lender(the_loans);
   }
   return *the_loans;
 }
@@ -82,6 +60,18 @@ void begin(std::shared_ptr<Pool> pool, uint64_t spare) {
 }
 
 void end() { collating = false; }
+
+void* lend_to_collate(uint64_t size) noexcept try {
+  if (!collating) return nullptr;
+  Loans& all = loans();
+  const std::optional<Block> block = all.pool->allocate_ahead(size, std::max(all.spare, 2 * size));
+  if (!block) return nullptr;
+  block->make_private();
+  all.add({.block = *block, .is_private = true});
+  return block->bytes().data();
+} catch (const std::exception&) {
+  return nullptr;  // the send meets the same trouble, and can report it
+}
 
 std::optional<Block> lend(Pool& pool, uint64_t size, uint64_t spare, Runner slow) {
   std::optional<Block> block = pool.allocate_ahead(size, spare, slow);

@@ -23,6 +23,8 @@ struct Loan {
 // Lends to the calling thread's allocators from now on, while `spare` bytes of the pool stay free.
 void begin(std::shared_ptr<Pool> pool, uint64_t spare);
 void end();
+// For those allocators. The memory starts on a page, and is not zeroed. Null if it is declined.
+void* lend_to_collate(uint64_t size) noexcept;
 // For a caller that asks for shared memory. Nothing, unless `spare` bytes of the pool stay free.
 std::optional<Block> lend(Pool& pool, uint64_t size, uint64_t spare, Runner slow);
 // Ends the loan at this address, if there is one.

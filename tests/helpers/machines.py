@@ -1,6 +1,6 @@
 """Fixture trees of /proc and /sys, laid out as the kernel lays them out."""
 
-from shmpool._base import _core
+from shmpool._base import cgroups
 
 GIB = 1 << 30
 NO_LIMIT_V1 = 9223372036854771712
@@ -12,7 +12,7 @@ class Machine:
         self.host(64 * GIB, 60 * GIB)
 
     def memory(self, check=True):
-        return _core.Headroom(str(self.root), check=check)
+        return cgroups.headroom(str(self.root), check)
 
     def write(self, path, text):
         file = self.root / path

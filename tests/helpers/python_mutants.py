@@ -12,14 +12,14 @@ DUPLICATES = (
 MUTANTS = {
     "a storage that is made to move out keeps no block": Mutant(
         "_tensors/storages.py",
-        "pools.keep_until(reductions.StorageWeakRef(self).expired, block)",
+        "pools.keep_until(reductions.StorageWeakRef(storage).expired, block)",
         "del block",
         "pool/test_holds.py::test_batch_survives_reuse_when_kept_through[numpy after a move]",
     ),
     "share_memory_ moves a pool's storage": Mutant(
         "_tensors/storages.py",
-        "            return self\n        if MOVES_IN_PLACE and",
-        "            pass\n        if False and",
+        "        return self\n    if MOVES_IN_PLACE and",
+        "        pass\n    if False and",
         "pool/test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
     ),
     "an array in the pool is shared with a fork": Mutant(

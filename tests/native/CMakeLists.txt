@@ -11,7 +11,7 @@ add_compile_options(-g1 -Werror -U_FORTIFY_SOURCE)
 link_libraries(pthread ${CMAKE_DL_LIBS})
 
 # What needs torch or Python is tested from Python.
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(torch_hook|symbols|pagemap|private_memory)\\.cpp$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/torch_hook\\.cpp$")
 
 function(wrap target)
   list(TRANSFORM ARGN PREPEND "LINKER:--wrap=")
@@ -37,7 +37,7 @@ if(CMAKE_CROSSCOMPILING)
   target_compile_options(ubsan PRIVATE -O1)
 endif()
 
-list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/(strided|snapshot)\\.cpp$")
+list(FILTER SHMPOOL_SOURCES EXCLUDE REGEX "/strided\\.cpp$")
 sanitized(tsan thread thread_test.cpp arena_test.cpp housekeeping_test.cpp)
 
 # The pool calls back at every basic block, which is where the soak kills it.

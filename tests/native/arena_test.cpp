@@ -11,6 +11,7 @@
 
 #include "support.h"
 #include "worker_memory/allocator.h"
+#include "worker_memory/collate_blocks.h"
 #include "worker_memory/heap_blocks.h"
 #include "worker_memory/numpy_hook.h"
 
@@ -127,28 +128,6 @@ void follow_model(uint64_t seed, uint64_t cache) {
   }
   CHECK(std::ranges::all_of(live, &Marked::intact));
 }
-
-// Lends while it is told to, from memory that is not zero.
-struct PageLender final : Lender {
-  void* lend(size_t size) noexcept override {
-    give_back();  // this would deadlock if the caller held the arena's lock
-    if (!lending) return nullptr;
-    void* data = aligned_alloc(getpagesize(), round_up(size, getpagesize()));
-    lent[data] = size;
-    return std::memset(data, 0xff, size);
-  }
-  size_t size_of(const void* data) noexcept override {
-    return lent.contains(data) ? lent[data] : 0;
-  }
-  bool take_back(void* data) noexcept override {
-    if (lent.erase(data) == 0) return false;
-    std::free(data);
-    return true;
-  }
-
-  bool lending = true;
-  std::map<const void*, size_t> lent;
-};
 
 NumpyHandler& hooked_malloc() {
   static NumpyHandler stock{
@@ -378,25 +357,25 @@ TEST(arena_in_a_forked_child_is_private_and_closed_until_started) {
   CHECK(before.intact() && allocate(kMiB, Contents::kAny) != nullptr);
 }
 
-TEST(lender_is_asked_first_and_gets_its_memory_back_even_with_no_cache) {
+TEST(collate_is_lent_blocks_first_and_they_come_back_even_with_no_cache) {
   const Host host;
   const NumpyHandler& numpy = hooked_malloc();
-  PageLender lender;
-  set_lender(&lender);
+  const auto pool = new_pool(4 * kMiB);
   for (const uint64_t cache : {uint64_t{0}, kCapacity}) {
     start(host.headroom(), cache);
-    lender.lending = true;
+    std::ranges::fill(pool->allocate(4 * kMiB).bytes(), std::byte{0xff});
+    collate_blocks::begin(pool, 0);
     void* small = numpy.malloc(numpy.context, kSmallest - 1);
     void* plain = numpy.malloc(numpy.context, kSmallest);
     const Marked zeros(numpy.calloc(numpy.context, kMiB / 4, 4), kMiB, 1, Contents::kZeros);
-    lender.lending = false;
+    collate_blocks::end();
     void* declined = numpy.malloc(numpy.context, kMiB);
-    CHECK(lender.lent.size() == 2 && size_of(declined) == (cache > 0 ? kMiB : 0));
+    CHECK(pool->stats().live_blocks == 2 && size_of(declined) == (cache > 0 ? kMiB : 0));
     void* grown = numpy.realloc(numpy.context, zeros.data, 2 * kMiB);
-    CHECK(zeros.intact_at(grown) && lender.lent.size() == 1);
+    CHECK(zeros.intact_at(grown) && pool->stats().live_blocks == 1);
     void* foreign = aligned_alloc(getpagesize(), kMiB);
     for (void* data : {small, plain, declined, grown, foreign}) numpy.free(numpy.context, data, 0);
-    CHECK(lender.lent.empty());
+    CHECK(pool->stats().live_blocks == 0);
   }
 }
 

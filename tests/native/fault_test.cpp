@@ -97,7 +97,7 @@ int live_through_faults(const std::optional<std::string>& directory) {
   step([&] { Filled::allocate(*other, 2 * kMiB, 2); });  // in part, a slab for a huge page
   step([&] { tend_now(*pool); });
   step([&] { CHECK(PoolReading::take(getpid(), fd).used_bytes == 2 * kMiB); });
-  step([&] { CHECK(host->reserved_file(100).number() >= 0); });
+  step([&] { host->reserve(os::File::in_memory("file"), 0, 100, 100); });
 
   std::array<int, 2> ends{};
   CHECK(pipe(ends.data()) == 0);

@@ -7,6 +7,7 @@ import torch
 
 import shmpool
 from machines import GIB
+from shmpool._base import _core
 from support import MIB, Numbered, loader
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
@@ -16,6 +17,16 @@ both_versions = pytest.mark.parametrize("version", [1, 2])
 def room(machine):
     found = machine.memory().cgroup()
     return found and (found.limit, found.available)
+
+
+def doubt_of(found):
+    return found.doubt and found.doubt.partition(",")[0]
+
+
+def reserved_by(headroom):
+    with open(_core.memfd("test"), "rb") as file:
+        headroom.reserve(file.fileno(), 0, MIB, MIB)
+        return os.fstat(file.fileno()).st_blocks * 512
 
 
 @both_versions
@@ -139,7 +150,7 @@ def test_lower_of_memory_high_and_memory_max_is_the_limit(machine, hard, high, n
 
 @pytest.mark.parametrize(
     ("unreclaimable", "available", "doubt", "doubtful"),
-    [(0, 790, None, 0), (200, 590, "kernel_memory", 210), (2000, 0, "kernel_memory", 800)],
+    [(0, 790, None, 0), (200, 590, "kernel memory", 210), (2000, 0, "kernel memory", 800)],
 )
 def test_v1_slab_is_headroom_as_far_as_it_is_surely_reclaimable(
     machine, unreclaimable, available, doubt, doubtful
@@ -151,7 +162,7 @@ def test_v1_slab_is_headroom_as_far_as_it_is_surely_reclaimable(
     machine.group(GIB, charged=GIB)
     machine.set("memory.kmem.usage_in_bytes", 800 * MIB)
     found = machine.memory().cgroup()
-    assert (found.available, found.doubt) == (available * MIB, doubt)
+    assert (found.available, doubt_of(found)) == (available * MIB, doubt)
     assert found.doubtful == doubtful * MIB and not machine.memory().is_short()
 
 
@@ -168,7 +179,11 @@ def test_zfs_cache_is_reported_beside_what_is_available(machine):
     assert machine.memory().host().doubt is None and machine.memory().is_short()
     machine.zfs(size=32 * GIB, least=2 * GIB)
     found = machine.memory().host()
-    assert (found.available, found.doubt, found.doubtful) == (100 * MIB, "zfs_cache", 30 * GIB)
+    assert (found.available, doubt_of(found), found.doubtful) == (
+        100 * MIB,
+        "ZFS's cache",
+        30 * GIB,
+    )
     assert not machine.memory().is_short()
 
 
@@ -177,7 +192,11 @@ def test_sandbox_without_statistics_claims_no_kill_count_and_doubts_its_usage(ma
     machine.set("memory.limit_in_bytes", GIB)
     machine.set("memory.usage_in_bytes", 900 * MIB)
     found = machine.memory().cgroup()
-    assert (found.available, found.doubt, found.doubtful) == (124 * MIB, "page_cache", 900 * MIB)
+    assert (found.available, doubt_of(found), found.doubtful) == (
+        124 * MIB,
+        "page cache",
+        900 * MIB,
+    )
     assert machine.memory().oom_kills() is None
 
 
@@ -186,10 +205,9 @@ def test_check_off_refuses_nothing_and_still_reports(machine):
     machine.join(2)
     machine.group(GIB, charged=GIB)
     with pytest.raises(shmpool.OutOfSharedMemoryError):
-        machine.memory().reserved_file(MIB)
+        reserved_by(machine.memory())
     unchecked = machine.memory(check=False)
-    with open(unchecked.reserved_file(MIB), "rb") as file:
-        assert os.fstat(file.fileno()).st_blocks * 512 >= MIB
+    assert reserved_by(unchecked) >= MIB
     assert (unchecked.spare(MIB), unchecked.is_short()) == (2**64 - 1, False)
     assert unchecked.cgroup().limit == GIB
 
@@ -210,13 +228,13 @@ def test_spare_is_what_a_reservation_may_take(machine, tighter):
     machine.join(2)
     leave(7 * MIB)
     assert (machine.memory().spare(MIB), machine.memory().spare(2**62)) == (MIB, 0)
-    os.close(machine.memory().reserved_file(MIB))
+    assert reserved_by(machine.memory()) >= MIB
     leave(7 * MIB - 1024)
     assert machine.memory().spare(MIB) == MIB - 1024
     with pytest.raises(
         shmpool.OutOfSharedMemoryError, match={"host": "machine", "cgroup": "cgroup"}[tighter]
     ):
-        machine.memory().reserved_file(MIB)
+        reserved_by(machine.memory())
 
 
 @both_versions

@@ -25,8 +25,8 @@ def test_docs_list_every_patch():
     rows = [
         f"| {group} | `{name.replace(':', '.')}` | {why} |"
         for group in _activate.GROUPS
-        for name, make, *_ in sorted(patching.patches[group])
-        for why in [" ".join(make.__doc__.partition("\n\n")[0].split())]
+        for name, function, *_ in sorted(patching.patches[group])
+        for why in [" ".join(function.__doc__.partition("\n\n")[0].split())]
     ]
     listed = [line for line in DOCS.read_text().splitlines() if " | `" in line]
     assert listed == rows, f"put these rows in {DOCS}:\n" + "\n".join(rows)

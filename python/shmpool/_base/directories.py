@@ -1,10 +1,13 @@
 """Whether the file system of the `directory` setting can back a pool."""
 
+import contextlib
+import errno
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from . import _core
+from . import log
 
 # These write every change to a new place, so the space that fallocate set aside is not used.
 _COPY_ON_WRITE = frozenset({"bcachefs", "btrfs", "zfs"})
@@ -14,29 +17,30 @@ _REMEDY = (
 )
 
 
-def check(directory: str) -> str | None:
-    """Return a warning if a pool in `directory` would work without its space being certain.
+@contextlib.contextmanager
+def checking(directory: str) -> Iterator[None]:
+    """Around the creation of a pool there. It warns if the pool's space is not certain.
 
     Raises:
         ValueError: The directory's file system cannot hold a pool.
     """
     kind = _file_system(directory)
+    refusal = f"shmpool could not create its pool in {directory!r}: that directory is on {kind},"
     if kind == "hugetlbfs":
-        problem = "can be reserved and mapped only in whole huge pages"
-    elif not _core.can_reserve_in(os.fsencode(directory)):
+        raise ValueError(f"{refusal} which can be used only in whole huge pages. {_REMEDY}")
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
         problem = "cannot reserve space in advance (it does not support fallocate)"
-    elif kind in _COPY_ON_WRITE:
-        return (
-            f"shmpool: the pool's directory {directory!r} is on {kind}, which reserves no space for"
-            " rewriting a file. If it fills up, a process that writes a batch dies of a bus error."
-            f" {_REMEDY}"
+        raise ValueError(f"{refusal} which {problem}. {_REMEDY}") from None
+    if kind in _COPY_ON_WRITE:
+        log.logger.warning(
+            "shmpool: the pool's directory %r is on %s, which reserves no space for rewriting a"
+            " file. If it fills up, a process that writes a batch dies of a bus error. %s",
+            *(directory, kind, _REMEDY),
         )
-    else:
-        return None
-    raise ValueError(
-        f"shmpool could not create its pool in {directory!r}: that directory is on {kind}, which"
-        f" {problem}. {_REMEDY}"
-    )
 
 
 def _file_system(directory: str) -> str:

@@ -36,18 +36,3 @@ def amount(size: float) -> str:
             return f"{size:.1f}".removesuffix(".0") + f" {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
-
-
-def who_filled_the_pool(held: int, in_flight: int, batch: int) -> str:
-    """The trainer's half of a worker's refusal. `batch` is the size of the refused batch."""
-    # A loop holds one batch while it asks for the next.
-    if held >= in_flight and held > 1.5 * batch:
-        remedy = KEEP_CLONES
-    elif in_flight > batch:
-        remedy = PREFETCH_LESS
-    else:
-        remedy = "There is little to let go of: if the limit must stay, lower batch_size."
-    return (
-        f"The program still holds {amount(held)} of batches, and {amount(in_flight)} more were in"
-        f" flight. {remedy}"
-    )

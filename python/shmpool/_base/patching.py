@@ -3,13 +3,19 @@
 Each patch stands beside its code, under `patch`, which names what it needs of stock. Patches come
 in groups, and a group is applied whole or not at all. They stay for good, since what was made with
 the pool on needs them. private_names.py says how names are written.
+
+A patch has the parameters of the function that it replaces, and may add two that are keyword-only.
+`original` is that function. `is_finalizing` is the one of `sys`, for a patch that can run while the
+interpreter ends, when its module's names may be gone.
 """
 
 import collections
 import functools
 import inspect
 import os
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeVar
@@ -17,12 +23,12 @@ from typing import Any, NamedTuple, TypeVar
 from . import private_names
 
 Function = Callable[..., Any]
-Maker = TypeVar("Maker", bound=Callable[[Any], Function])
+F = TypeVar("F", bound=Function)
 
 
 class Patch(NamedTuple):
     name: str
-    make: Callable[[Any], Function]  # from the original; its docstring is the row in the docs
+    function: Function  # its docstring is the row in the docs
     only: str | None
     is_automatic: bool
 
@@ -36,8 +42,8 @@ _locks: dict[int, Any] = {}  # by pid, since a fork may find its parent's taken
 
 def patch(
     group: str, name: str, *needs: str, only: str | None = None, is_automatic: bool = True
-) -> Callable[[Maker], Maker]:
-    """Register a function that makes the replacement for `name` from the original.
+) -> Callable[[F], F]:
+    """Register a function as the replacement for `name`.
 
     Args:
         group: The group that the patch is applied with.
@@ -48,10 +54,10 @@ def patch(
         is_automatic: False if the patch's own code applies it.
     """
 
-    def register(make: Maker) -> Maker:
-        patches[group].append(Patch(name, make, only, is_automatic))
+    def register(function: F) -> F:
+        patches[group].append(Patch(name, function, only, is_automatic))
         relies_on(group, name, *needs)
-        return make
+        return function
 
     return register
 
@@ -86,9 +92,9 @@ def apply(group: str) -> None:
         applied[group] = True
 
 
-def apply_to_class(kind: type, group: str, makers: Iterable[Callable[[Any], Function]]) -> bool:
+def apply_to_class(kind: type, group: str, functions: Iterable[Function]) -> bool:
     """Patch the methods of a class that is like stock's. Returns whether they fit."""
-    chosen = [each for each in patches[group] if each.make in makers]
+    chosen = [each for each in patches[group] if each.function in functions]
     with _locks.setdefault(os.getpid(), threading.RLock()):
         if "_shmpool_fits" not in vars(kind):
             methods = [getattr(kind, _split(each.name)[1], None) for each in chosen]
@@ -103,17 +109,25 @@ def _replace(owner: object, patch: Patch) -> Function:
     attribute = _split(patch.name)[1]
     found = inspect.getattr_static(owner, attribute)
     if isinstance(found, property) and found.fset is not None:  # its setter is replaced
-        setattr(owner, attribute, found.setter(patch.make(found.fset)))
+        setattr(owner, attribute, found.setter(_bound(patch.function, found.fset)))
         return found.fset
     is_wrapped = isinstance(found, classmethod | staticmethod)
     original: Function = found.__func__ if is_wrapped else found
-    replacement = functools.wraps(original)(patch.make(original))
+    replacement = _bound(patch.function, original)
     setattr(owner, attribute, type(found)(replacement) if is_wrapped else replacement)
     # Some functions are also called through a table.
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     for table in (reducers, getattr(owner, "default_collate_fn_map", {})):
         table.update({kind: replacement for kind, each in table.items() if each is original})
     return original
+
+
+def _bound(function: Function, original: Function) -> Function:
+    """A copy with defaults, since a wrapper would add a call to every use."""
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    given = {"original": original, "is_finalizing": sys.is_finalizing}
+    copy.__kwdefaults__ = (function.__kwdefaults__ or {}) | given
+    return functools.wraps(original)(copy)
 
 
 def _unknown_names(patch: Patch, function: object) -> set[str]:

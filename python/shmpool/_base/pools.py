@@ -1,5 +1,6 @@
 """Making, resizing and trimming this process's two pools, which the runtime keeps."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -82,10 +83,9 @@ def release_kept_blocks(if_due: bool = False) -> None:
 
 def _create_batch_pool(settings: Settings, sizes: _core.Sizes) -> _core.Pool:
     directory = settings.directory
-    if directory is not None and (warning := directories.check(directory)):
-        log.logger.warning("%s", warning)
     place = None if directory is None else os.fsencode(directory)
-    pool = _core.Pool.create(runtime.headroom(), sizes, True, place, IDLE_SECONDS)
+    with directories.checking(directory) if directory else contextlib.nullcontext():
+        pool = _core.Pool.create(runtime.headroom(), sizes, True, place, IDLE_SECONDS)
     runtime.batch_pool, runtime.batch_directory, runtime.made_batch_pool = pool, directory, True
     if settings.log:
         log.report_pool(pool, settings)

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from . import _core, config, log
+from . import _core, cgroups, config, log
 from .config import Settings
 
 STRATEGY = "shmpool"
@@ -88,7 +88,7 @@ class Runtime:
         check = not config.is_switched_off("SHMPOOL_MEMORY_CHECK")
         check = check and (settings is None or settings.memory_check)
         if check not in self._headrooms:
-            self._headrooms[check] = _core.Headroom(check=check)
+            self._headrooms[check] = cgroups.headroom(check=check)
         return self._headrooms[check]
 
     def warn_once(self, topic: str, words: Callable[[], str]) -> None:

@@ -1,5 +1,6 @@
 """Files in memory that are written once, within the memory limit, and then sealed."""
 
+import fcntl
 import io
 import mmap
 import os
@@ -13,10 +14,15 @@ from .interrupts import ignoring
 from .runtime import runtime
 
 _STEP = 1 << 20  # the most that is gathered, so that no second copy builds up in private memory
+_ADD_SEALS, _GET_SEALS, _ALL_SEALS = 1033, 1034, 0xF  # conda's builds of Python lack their names
 
 
 def create(name: str) -> ReadableFile:
-    return ReadableFile(_core.sealable_memfd(name))
+    return ReadableFile(_core.memfd(name))
+
+
+def is_sealed(file: ReadableFile) -> bool:
+    return fcntl.fcntl(file.fd, _GET_SEALS) & _ALL_SEALS == _ALL_SEALS
 
 
 class Writer:
@@ -43,7 +49,7 @@ class Writer:
             if failure is not None or self._written < self.size:
                 os.ftruncate(self.file.fd, 0)  # at once, since a traceback keeps the file open
             if self._seals:
-                _core.seal(self.file.fd)
+                fcntl.fcntl(self.file.fd, _ADD_SEALS, _ALL_SEALS)
 
     def write(self, data: Any) -> None:
         """`data` is a contiguous buffer, and is not read after this returns."""

@@ -10,12 +10,6 @@ from .interrupts import ignoring
 from .runtime import runtime
 
 FOR_A_BATCH = "allocate {} for a batch"
-_MAYBE_RECLAIMABLE = {
-    "kernel_memory": "kernel memory, which cgroup v1 counts as used though much of it may be cached"
-    " directory entries",
-    "page_cache": "page cache, which this kernel does not report apart from other memory",
-    "zfs_cache": "ZFS's cache, which the kernel counts as used",
-}
 
 
 def reworded(
@@ -76,9 +70,8 @@ def _word(
     words = f"shmpool could not {request}: {reasons[shortage.limit]}."
     if memory is not None and memory.doubt is not None and memory.doubtful >= size:
         words += (
-            f" Up to {amount(memory.doubtful)} of what is in use may be"
-            f" {_MAYBE_RECLAIMABLE[memory.doubt]}. If the job does fit, set"
-            " SHMPOOL_MEMORY_CHECK=off."
+            f" Up to {amount(memory.doubtful)} of what is in use may be {memory.doubt}. If the job"
+            " does fit, set SHMPOOL_MEMORY_CHECK=off."
         )
     error = OutOfSharedMemoryError(words)
     error.shortage = shortage

@@ -6,10 +6,11 @@ from typing import Any
 
 import psutil
 
-from .._base import _core
+from .._base import _core, cgroups
 from .._base.activity import Activity
 from .._base.errors import amount
 from .._diagnostics import activity
+from .._diagnostics.memory.private import private_bytes
 from . import jobs
 from .jobs import Sighting
 
@@ -143,7 +144,7 @@ def _process(pid: int) -> dict[str, Any]:
         "role": "other",
         "worker_id": None,
         "held_bytes": 0,
-        "private_bytes": _core.private_bytes(pid),
+        "private_bytes": private_bytes(pid),
         "activity": None,
         "seconds": None,
         "batch": None,
@@ -171,7 +172,7 @@ def _add_membership(entry: dict[str, Any], member: _core.MemberReading, for_batc
 def _memory(pid: int) -> dict[str, Any] | None:
     """The job's own limit, since it may run in another cgroup than this command."""
     with contextlib.suppress(OSError):
-        room = _core.Headroom(pid=pid).tightest()
+        room = cgroups.headroom(pid=pid).tightest()
         return {"limit": room.limit, "available": room.available, "source": _printable(room.source)}
     return None
 

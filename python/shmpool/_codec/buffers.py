@@ -16,6 +16,8 @@ from .._base import _core
 T = TypeVar("T")
 
 REGISTERED: dict[type, Callable[[Any], Any]] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+# Each reduces the objects of its class and of that one's subclasses, or is NotImplemented.
+PLUG_INS: dict[type, Callable[[_core.Packer, Any], Any]] = {}
 # A plug-in adds a view to the packer, and then pickles this before anything else. It is loaded as
 # that view.
 TOKEN = pickle.PickleBuffer(bytearray())

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from .._base import _core
 from .._base.interrupts import ignoring, is_interrupt
-from . import attachments, plain
-from .buffers import REGISTERED, TOKEN, as_value, same
+from . import attachments
+from .buffers import PLUG_INS, REGISTERED, TOKEN, as_value, same
 from .destinations import Destination, Ticket
+from .plain import has_programs_hooks
 
 ONE_VIEW = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
@@ -31,11 +32,6 @@ class Message(NamedTuple):
 
 class UndeliverableError(RuntimeError):
     """A message's blocks are gone, or their pool is out of reach."""
-
-
-def register(base: type, plug_in: Callable[[_core.Packer, Any], Any]) -> None:
-    """Have `plug_in` reduce the objects of that class and its subclasses, or be NotImplemented."""
-    _core.register_plug_in(base, plug_in)
 
 
 def encode(
@@ -176,12 +172,6 @@ def _make_pickler(write: Any, reduce: Any, is_in_band: Any) -> _Pickler:
     return pickler
 
 
-_core.use_picklers(_make_pickler)
 _core.describe_types(
-    REGISTERED,
-    copyreg.dispatch_table,
-    plain.has_programs_hooks,
-    TOKEN,
-    same,
-    pickle.DEFAULT_PROTOCOL,
+    REGISTERED, copyreg.dispatch_table, PLUG_INS, has_programs_hooks, TOKEN, same, _make_pickler
 )

@@ -16,6 +16,11 @@ def numbers(path: str) -> list[int]:
     return [int(word) for word in read(path).split() if word.isdigit()]
 
 
+def stat(pid: int | str) -> list[str]:
+    """The fields that follow the process's name."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
+
+
 def open_files(pid: int | str = "self") -> dict[str, str]:
     """The name of each, by its link in /proc. Unlike psutil's list, this has deleted files too."""
     found = {}

@@ -15,16 +15,15 @@ from .._base import _core, errors
 from .._base.runtime import runtime
 from . import registry
 from .protocol import Answer, Blocked
-from .watchers import LoaderWatcher
 from .worker_config import WorkerConfig
 
 _GRACE = 1.0  # seconds in which another thread of the program may still let go of a batch
 
 
 class Backpressure:
-    def __init__(self, config: WorkerConfig, iterator: Any, watcher: LoaderWatcher) -> None:
+    def __init__(self, config: WorkerConfig, iterator: Any) -> None:
         self._pool: _core.Pool = config.pool
-        self._config, self._iterator, self._watcher = config, weakref.ref(iterator), watcher
+        self._config, self._iterator = config, weakref.ref(iterator)
         self._batches = self._bytes = 0  # that have arrived
         self.delivered: collections.deque[tuple[int | None, _core.Unpacker]] = collections.deque()
         self.blocked: dict[int, Blocked] = {}
@@ -74,7 +73,6 @@ class Backpressure:
         need += max(self._held_in_pool() + self._held_around(), size)
         need += need // 32  # blocks are rounded up, and leave gaps
         pool.need = max(pool.need, min(need, 1 << 62))
-        self._watcher.note_need(pool.need)
         return f"With room for {errors.amount(pool.need)} the loader runs at full speed."
 
     def _bytes_in_flight(self) -> int:
@@ -101,10 +99,20 @@ class Backpressure:
         )
 
     def account_for(self, refused_bytes: int) -> str:
+        """The trainer's half of a worker's refusal."""
         held = self._held_in_pool()
         in_flight = max(0, self._pool.stats().used_bytes - held)
-        words = errors.who_filled_the_pool(held + self._held_around(), in_flight, refused_bytes)
-        return f"{words} {self._note_shortage(refused_bytes)}"
+        held += self._held_around()
+        remedy = "There is little to let go of: if the limit must stay, lower batch_size."
+        if held >= in_flight and held > 1.5 * refused_bytes:  # a loop holds one as it asks for more
+            remedy = errors.KEEP_CLONES
+        elif in_flight > refused_bytes:
+            remedy = errors.PREFETCH_LESS
+        return (
+            f"The program still holds {errors.amount(held)} of batches, and"
+            f" {errors.amount(in_flight)} more were in flight. {remedy}"
+            f" {self._note_shortage(refused_bytes)}"
+        )
 
     def _decide(self, blocked: Blocked) -> Answer:
         if blocked.limit is None:

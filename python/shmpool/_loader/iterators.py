@@ -3,7 +3,6 @@
 Classes are patched in place, because libraries keep references to them and subclass them.
 """
 
-import sys
 from time import monotonic
 from typing import Any
 
@@ -38,25 +37,21 @@ patching.relies_on(
 def patch_class_of(iterator: object) -> bool:
     """Each class, torch's or torchdata's, is patched when it is first seen, if it fits."""
     kinds = [kind for kind in type(iterator).__mro__ if "_try_get_data" in vars(kind)]
-    makers = patch_try_get_data, patch_shutdown_workers
-    return bool(kinds) and patching.apply_to_class(kinds[-1], "loader", makers)
+    functions = patch_try_get_data, patch_shutdown_workers
+    return bool(kinds) and patching.apply_to_class(kinds[-1], "loader", functions)
 
 
 @patch("loader", BASE + ".__init__")
-def patch_init(original: Function) -> Function:
+def patch_init(self: Any, loader: Any, *args: Any, original: Function, **kwargs: Any) -> None:
     """Decides, once for each iterator, whether it uses the pool."""
-
-    def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        began = monotonic()
-        original(self, loader, *args, **kwargs)
-        if runtime.choice.on:  # another thread may switch it while the workers are starting
-            setattr(self, watchers.ATTRIBUTE, watcher := watchers.makers[0](self, loader, began))
-            watcher.note_sampler(began)  # of the original, only iter(sampler) can take long
-            if self._num_workers > 0:
-                _share_if_asked(self, loader)
-                registry.add(self)
-
-    return __init__
+    began = monotonic()
+    original(self, loader, *args, **kwargs)
+    if runtime.choice.on:  # another thread may switch it while the workers are starting
+        setattr(self, watchers.ATTRIBUTE, watcher := watchers.makers[0](self, loader, began))
+        watcher.note_sampler(began)  # of the original, only iter(sampler) can take long
+        if self._num_workers > 0:
+            _share_if_asked(self, loader)
+            registry.running[self] = None
 
 
 def _share_if_asked(iterator: Any, loader: Any) -> None:
@@ -69,20 +64,16 @@ def _share_if_asked(iterator: Any, loader: Any) -> None:
 
 
 @patch("loader", BASE + "._reset")
-def patch_reset(original: Function) -> Function:
+def patch_reset(self: Any, *args: Any, original: Function, **kwargs: Any) -> None:
     """Notes the start of an epoch."""
-
-    def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
-        if (session := LoaderSession.of(self)) is not None:
-            session.begin_epoch(self)
-        elif self._num_workers > 0 and registry.has(self):
-            runtime.warn_once("unknown worker", lambda: _UNKNOWN_WORKER)
-        began = monotonic()
-        original(self, *args, **kwargs)
-        if (watcher := getattr(self, watchers.ATTRIBUTE, None)) is not None:
-            watcher.note_sampler(began)
-
-    return _reset
+    if (session := LoaderSession.of(self)) is not None:
+        session.begin_epoch(self)
+    elif self._num_workers > 0 and self in registry.running:
+        runtime.warn_once("unknown worker", lambda: _UNKNOWN_WORKER)
+    began = monotonic()
+    original(self, *args, **kwargs)
+    if (watcher := getattr(self, watchers.ATTRIBUTE, None)) is not None:
+        watcher.note_sampler(began)
 
 
 @patch(
@@ -91,65 +82,50 @@ def patch_reset(original: Function) -> Function:
     only="_data_queue _workers _workers_status _mark_worker_as_unavailable _",
     is_automatic=False,
 )
-def patch_try_get_data(original: Function) -> Function:
+def patch_try_get_data(
+    self: Any, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL, *, original: Function
+) -> Any:
     """Waits for a result, and names the cause of a death or a stall. The same method of another
     class of iterator, such as torchdata's, is patched on its first use.
     """
-
-    def _try_get_data(self: Any, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> Any:
-        session = LoaderSession.of(self)
-        return original(self, timeout) if session is None else session.wait(self, timeout)
-
-    return _try_get_data
+    session = LoaderSession.of(self)
+    return original(self, timeout) if session is None else session.wait(self, timeout)
 
 
 @patch("loader", ITERATOR + "._shutdown_workers", is_automatic=False)
-def patch_shutdown_workers(original: Function) -> Function:
+def patch_shutdown_workers(self: Any, *, original: Function, is_finalizing: Function) -> None:
     """Drops the unread batches. Other classes of iterator are patched in the same way."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
-
-    def _shutdown_workers(self: Any) -> None:
-        session = None if is_finalizing() else LoaderSession.of(self)
-        if session is None:
-            original(self)
-            return
+    session = None if is_finalizing() else LoaderSession.of(self)
+    if session is None:
+        original(self)
+        return
+    try:
+        session.end_epoch()
+        if not _utils.python_exit_status:
+            session.wait_for_starts()
+    finally:
         try:
-            session.end_epoch()
-            if not _utils.python_exit_status:
-                session.wait_for_starts()
+            original(self)
         finally:
-            try:
-                original(self)
-            finally:
-                session.close()
-
-    return _shutdown_workers
+            session.close()
 
 
 @patch("loader", "torch.utils.data._utils.signal_handling:_set_worker_pids")
-def patch_set_worker_pids(original: Function) -> Function:
+def patch_set_worker_pids(key: int, pids: tuple[int, ...], *, original: Function) -> None:
     """Keeps torch's `SIGCHLD` handler from raising a worker's death outside `next()`."""
-
-    def _set_worker_pids(key: int, pids: tuple[int, ...]) -> None:
-        is_ours = any(id(each) == key and LoaderSession.of(each) for each in registry.iterators())
-        original(key, () if is_ours else pids)
-
-    return _set_worker_pids
+    is_ours = any(id(each) == key and LoaderSession.of(each) for each in registry.iterators())
+    original(key, () if is_ours else pids)
 
 
 @patch("loader", "torch.utils.data._utils.pin_memory:_pin_memory_loop")
-def patch_pin_memory_loop(original: Function) -> Function:
+def patch_pin_memory_loop(in_queue: Any, *args: Any, original: Function, **kwargs: Any) -> None:
     """Keeps the exception that ends the pin-memory thread, as the cause of the loop's error."""
-
-    def _pin_memory_loop(in_queue: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            original(in_queue, *args, **kwargs)
-        except BaseException as error:
-            if isinstance(in_queue, BatchReceiver):
-                in_queue.pin_error = error
-            raise
-
-    return _pin_memory_loop
+    try:
+        original(in_queue, *args, **kwargs)
+    except BaseException as error:
+        if isinstance(in_queue, BatchReceiver):
+            in_queue.pin_error = error
+        raise
 
 
 _UNKNOWN_WORKER = (

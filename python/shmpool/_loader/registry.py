@@ -6,25 +6,13 @@ from typing import Any
 
 SESSION = "_shmpool_session"  # the attribute in which an iterator keeps its LoaderSession
 
-_iterators = weakref.WeakKeyDictionary[Any, None]()
-os.register_at_fork(after_in_child=_iterators.clear)
-
-
-def add(iterator: object) -> None:
-    _iterators[iterator] = None
-
-
-def remove(iterator: object) -> None:
-    del _iterators[iterator]
-
-
-def has(iterator: object) -> bool:
-    return iterator in _iterators
+running = weakref.WeakKeyDictionary[Any, None]()
+os.register_at_fork(after_in_child=running.clear)
 
 
 def iterators() -> list[Any]:
     """It is safe while other threads add more."""
-    return [each for reference in _iterators.keyrefs() if (each := reference()) is not None]
+    return [each for reference in running.keyrefs() if (each := reference()) is not None]
 
 
 def sessions() -> list[Any]:

@@ -46,7 +46,7 @@ class LoaderSession:
         )
         self.watcher: LoaderWatcher = getattr(iterator, watchers.ATTRIBUTE)
         self.worker_watcher = self.watcher.begin_session(iterator, self.config)
-        self.backpressure = Backpressure(self.config, iterator, self.watcher)
+        self.backpressure = Backpressure(self.config, iterator)
         self.receiver = BatchReceiver(reader, self.config, self.backpressure, self.watcher)
         self.workers: dict[int, BaseProcess] = {}
         self.readers = Readers()

@@ -98,7 +98,7 @@ def _open_session(iterator: Any, arguments: dict[str, Any]) -> LoaderSession | N
     except OutOfSharedMemoryError as error:
         if not settings.size_is_default or error.limit != "file_size":
             raise
-        registry.remove(iterator)
+        del registry.running[iterator]
         runtime.warn_once("ulimit -f", lambda: "the pool is off, because ulimit -f is under 4 MiB.")
         return None
     runtime.choice.settings = runtime.choice.settings or settings

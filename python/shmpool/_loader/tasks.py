@@ -21,7 +21,6 @@ from .._multiprocessing import items
 
 _queues: Any = queues  # for their private names
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
-_FRAME = 4  # the bytes in which a Connection gives a message's length
 
 patching.relies_on("loader", *patching.within("multiprocessing.queues:Queue#", "_thread _closed"))
 
@@ -76,7 +75,5 @@ def _packet_of(task: object) -> bytes | None:
         _Pickler(file).dump(task)
     except _NotPlain:
         return None
-    size = file.tell()
-    return (
-        size.to_bytes(_FRAME, "big") + file.getvalue() if _FRAME + size <= select.PIPE_BUF else None
-    )
+    packet = file.tell().to_bytes(items.FRAME, "big") + file.getvalue()
+    return packet if len(packet) <= select.PIPE_BUF else None

@@ -29,7 +29,6 @@ from .items import EncodedItem
 
 _queues: Any = queues  # for their private names
 _MOST_AHEAD = 64 << 20
-_FRAME = 4  # the bytes that a Connection writes before each message
 # A message with a tensor is padded to this, so that no more of them fit the pipe than on stock.
 _AS_LONG_AS_STOCKS = 336
 _GRACE = 1.0  # seconds in which a reader that has read everything may still let go of something
@@ -47,22 +46,20 @@ os.register_at_fork(after_in_child=_running.clear)
     *within("multiprocessing.queues:Queue._feed#", "_ForkingPickler send_bytes writelock onerror"),
     "multiprocessing.connection:_WaitSelector",
 )
-def patch_feed(original: Function) -> Function:
+def patch_feed(
+    buffer: Any, notempty: Any, send_bytes: Any, writelock: Any, *others: Any, original: Function
+) -> None:
     """Has the feeder thread encode each item for the channel."""
-
-    def _feed(buffer: Any, notempty: Any, send_bytes: Any, writelock: Any, *others: Any) -> None:
-        has_own_hook = _queues.Queue._on_queue_feeder_error not in others
-        feeder = _Feeder(send_bytes, writelock, has_own_hook)
-        names = original.__globals__ | {"_ForkingPickler": feeder}
-        loop = types.FunctionType(original.__code__, names, closure=original.__closure__)
-        _running.add(feeder)
-        log.at_exit(_halt_feeders, _AFTER_THE_JOINS)
-        try:
-            loop(buffer, notempty, feeder.send_bytes, feeder, *others)
-        finally:
-            _running.discard(feeder)
-
-    return _feed
+    has_own_hook = _queues.Queue._on_queue_feeder_error not in others
+    feeder = _Feeder(send_bytes, writelock, has_own_hook)
+    names = original.__globals__ | {"_ForkingPickler": feeder}
+    loop = types.FunctionType(original.__code__, names, closure=original.__closure__)
+    _running.add(feeder)
+    log.at_exit(_halt_feeders, _AFTER_THE_JOINS)
+    try:
+        loop(buffer, notempty, feeder.send_bytes, feeder, *others)
+    finally:
+        _running.discard(feeder)
 
 
 def _halt_feeders() -> None:
@@ -115,7 +112,7 @@ class _Feeder:
         """The loop holds the queue's lock, so no other sender adds to the pipe meanwhile."""
         if type(message) is EncodedItem:
             message = self._commit(message)
-        self._written += _FRAME + len(message)
+        self._written += items.FRAME + len(message)
         self._send_bytes(message)
 
     def _halt(self) -> None:
@@ -132,7 +129,7 @@ class _Feeder:
         finally:
             self.is_encoding = False
         if encoded.value_bytes:
-            self._ahead.append((self._written + _FRAME + len(data), encoded.value_bytes))
+            self._ahead.append((self._written + items.FRAME + len(data), encoded.value_bytes))
             self._bytes_ahead += encoded.value_bytes
         return data
 

@@ -10,6 +10,7 @@ from .._base.runtime import runtime
 from .._codec import messages
 from .._codec.destinations import ANY_LENGTH, Channel, Destination
 
+FRAME = 4  # the bytes in which a Connection gives a message's length
 _NOBODY = Destination()
 _STOCK_DUMPS = ForkingPickler.dumps
 _IS_STOCK = _STOCK_DUMPS.__module__ == ForkingPickler.__module__

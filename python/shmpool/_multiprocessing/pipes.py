@@ -8,7 +8,6 @@ import functools
 import io
 import pickle
 import socket
-import sys
 import termios
 from collections.abc import Callable
 from multiprocessing import connection
@@ -50,25 +49,19 @@ def channel_of(end: object) -> Channel | None:
 
 
 @patch("queues", _MODULE + "Pipe")
-def patch_pipe(original: Function) -> Function:
+def patch_pipe(duplex: bool = True, *, original: Function) -> Any:
     """Opens the pipe's channels."""
-
-    def pipe(duplex: bool = True) -> Any:
-        first, second = original(duplex)
-        if runtime.choice.queues and (pool := pools.open_sharing_pool()) is not None:
-            pools.release_kept_blocks(if_due=True)
-            if (is_logged := runtime.wants_log()) and runtime.made_sharing_pool:
-                log.at_exit(_log_traffic, priority=1)
-            with ignoring(*_NO_CHANNEL):
-                for reader, writer in ((first, second), (second, first))[: 1 + bool(duplex)]:
-                    block = pool.open_channel()
-                    setattr(reader, _READING, block)
-                    setattr(
-                        writer, _WRITING, Channel(pool, pool.owner_of(block), duplex, is_logged)
-                    )
-        return first, second
-
-    return pipe
+    first, second = original(duplex)
+    if runtime.choice.queues and (pool := pools.open_sharing_pool()) is not None:
+        pools.release_kept_blocks(if_due=True)
+        if (is_logged := runtime.wants_log()) and runtime.made_sharing_pool:
+            log.at_exit(_log_traffic, priority=1)
+        with ignoring(*_NO_CHANNEL):
+            for reader, writer in ((first, second), (second, first))[: 1 + bool(duplex)]:
+                block = pool.open_channel()
+                setattr(reader, _READING, block)
+                setattr(writer, _WRITING, Channel(pool, pool.owner_of(block), duplex, is_logged))
+    return first, second
 
 
 @patch(
@@ -77,20 +70,15 @@ def patch_pipe(original: Function) -> Function:
     *within(_MODULE, "_ForkingPickler Connection._send_bytes"),
     only="_check_closed _check_writable _send_bytes _ForkingPickler",
 )
-def patch_send(original: Function) -> Function:
+def patch_send(self: Any, obj: object, *, original: Function, is_finalizing: Function) -> None:
     """Encodes the item for the channel."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
-
-    def send(self: Any, obj: object) -> None:
-        channel = None if is_finalizing() else getattr(self, _WRITING, None)
-        if channel is None or not items.may_replace(_connection._ForkingPickler):
-            original(self, obj)
-        elif type(encoded := items.encode(obj, channel)) is EncodedItem:
-            write(self, encoded, channel)
-        else:
-            self._send_bytes(encoded)  # an end has a channel to write to only while it is open
-
-    return send
+    channel = None if is_finalizing() else getattr(self, _WRITING, None)
+    if channel is None or not items.may_replace(_connection._ForkingPickler):
+        original(self, obj)
+    elif type(encoded := items.encode(obj, channel)) is EncodedItem:
+        write(self, encoded, channel)
+    else:
+        self._send_bytes(encoded)  # an end has a channel to write to only while it is open
 
 
 def write(end: Any, encoded: bytes | EncodedItem, channel: Channel) -> None:
@@ -115,23 +103,22 @@ def write(end: Any, encoded: bytes | EncodedItem, channel: Channel) -> None:
 
 
 @patch("queues", _MODULE + "Connection.recv_bytes", _MODULE + "Connection._bad_message_length")
-def patch_recv_bytes(original: Function) -> Function:
-    """Gives a program that reads a message as bytes an ordinary pickle, with the values in it."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+def patch_recv_bytes(
+    self: Any, maxlength: int | None = None, *, original: Function, is_finalizing: Function
+) -> Any:
+    """Gives a program that reads a message as bytes an ordinary pickle, with the values in it.
 
-    def recv_bytes(self: Any, maxlength: int | None = None) -> Any:
-        """A program that asks for the bytes may keep, drop or forward them, or load them twice."""
-        data = original(self, maxlength)
-        if is_finalizing() or _NAMES_THE_CODEC not in data[:64] or not hasattr(self, _READING):
-            return data
-        if (converted := messages.as_ordinary_pickle(data)) is None:
-            converted = _WithChannel(data)
-            converted.channel = getattr(self, _READING)
-        if maxlength is not None and len(converted) > maxlength:
-            self._bad_message_length()
-        return converted
-
-    return recv_bytes
+    That program may keep, drop or forward the bytes, or load them twice.
+    """
+    data = original(self, maxlength)
+    if is_finalizing() or _NAMES_THE_CODEC not in data[:64] or not hasattr(self, _READING):
+        return data
+    if (converted := messages.as_ordinary_pickle(data)) is None:
+        converted = _WithChannel(data)
+        converted.channel = getattr(self, _READING)
+    if maxlength is not None and len(converted) > maxlength:
+        self._bad_message_length()
+    return converted
 
 
 @patch(
@@ -139,20 +126,17 @@ def patch_recv_bytes(original: Function) -> Function:
     _MODULE + "Connection.recv_bytes_into",
     only="_check_closed _check_readable _recv_bytes",
 )
-def patch_recv_bytes_into(original: Function) -> Function:
+def patch_recv_bytes_into(self: Any, buf: Any, offset: int = 0, *, original: Function) -> Any:
     """Does the same for a program that reads into a buffer."""
 
-    def recv_bytes_into(self: Any, buf: Any, offset: int = 0) -> Any:
-        def receive() -> io.BytesIO:
-            received = io.BytesIO(self.recv_bytes())
-            received.seek(0, io.SEEK_END)
-            return received
+    def receive() -> io.BytesIO:
+        received = io.BytesIO(self.recv_bytes())
+        received.seek(0, io.SEEK_END)
+        return received
 
-        checks = {name: getattr(self, name) for name in ("_check_closed", "_check_readable")}
-        end = SimpleNamespace(**checks, _recv_bytes=receive) if hasattr(self, _READING) else self
-        return original(end, buf, offset)
-
-    return recv_bytes_into
+    checks = {name: getattr(self, name) for name in ("_check_closed", "_check_readable")}
+    end = SimpleNamespace(**checks, _recv_bytes=receive) if hasattr(self, _READING) else self
+    return original(end, buf, offset)
 
 
 def reader_of_messages(end: Any) -> Callable[[], bytes]:
@@ -163,44 +147,35 @@ def reader_of_messages(end: Any) -> Callable[[], bytes]:
 
 
 @patch("queues", _MODULE + "Connection._close", _MODULE + "Connection._handle")
-def patch_close(original: Function) -> Function:
+def patch_close(self: Any, *args: Any, original: Function, is_finalizing: Function) -> None:
     """Releases the channel."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
-
-    def _close(self: Any, *args: Any) -> None:
-        if is_finalizing():
-            original(self, *args)
-            return
-        vars(self).pop(_WRITING, None)
-        if (channel := vars(self).pop(_READING, None)) is None:
-            original(self, *args)
-        else:
-            duplicates.close_reading_end(self._handle, channel, lambda: original(self, *args))
-        pools.release_kept_blocks(if_due=True)
-
-    return _close
+    if is_finalizing():
+        original(self, *args)
+        return
+    vars(self).pop(_WRITING, None)
+    if (channel := vars(self).pop(_READING, None)) is None:
+        original(self, *args)
+    else:
+        duplicates.close_reading_end(self._handle, channel, lambda: original(self, *args))
+    pools.release_kept_blocks(if_due=True)
 
 
 @patch("queues", _MODULE + "reduce_connection")
-def patch_reduce_connection(original: Function) -> Function:
+def patch_reduce_connection(end: Any, *, original: Function) -> Any:
     """Sends the channel along with the pipe's end."""
-
-    def reduce_connection(end: Any) -> Any:
-        reduced = original(end)
-        reading, writing = getattr(end, _READING, None), channel_of(end)
-        if reading is None and writing is None:
-            return reduced
-        fields = reading, writing and (vars(writing) | {"pool": writing.pool.address()})
-        try:
-            ends = messages.encode(fields, attachments.of_this_thread())
-            if not isinstance(ends, bytes):
-                ends = pickle.dumps(messages.Call(messages.receive, *messages.commit(ends)))
-        except OutOfSharedMemoryError:
-            return reduced
-        # The channels go as bytes, so that the connection arrives even if they cannot.
-        return _rebuild_connection, (*reduced, ends)
-
-    return reduce_connection
+    reduced = original(end)
+    reading, writing = getattr(end, _READING, None), channel_of(end)
+    if reading is None and writing is None:
+        return reduced
+    fields = reading, writing and (vars(writing) | {"pool": writing.pool.address()})
+    try:
+        ends = messages.encode(fields, attachments.of_this_thread())
+        if not isinstance(ends, bytes):
+            ends = pickle.dumps(messages.Call(messages.receive, *messages.commit(ends)))
+    except OutOfSharedMemoryError:
+        return reduced
+    # The channels go as bytes, so that the connection arrives even if they cannot.
+    return _rebuild_connection, (*reduced, ends)
 
 
 def _rebuild_connection(rebuild: Callable[..., Any], arguments: tuple[Any], ends: bytes) -> Any:

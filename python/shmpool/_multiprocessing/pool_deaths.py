@@ -63,21 +63,19 @@ def note_start(process: Any, target: str) -> None:
     _MANAGER + ".terminate_broken",
     *within(_MANAGER + "#", "processes pending_work_items executor_reference _broken"),
 )
-def patch_terminate_broken(original: Function) -> Function:
-    """Adds to a `BrokenProcessPool` which process has died, and why."""
+def patch_terminate_broken(self: Any, *args: Any, original: Function, **kwargs: Any) -> None:
+    """Adds to a `BrokenProcessPool` which process has died, and why.
 
-    def terminate_broken(self: Any, *args: Any, **kwargs: Any) -> None:
-        """The executor's own thread calls this. An exception would leave its tasks pending."""
-        words = ""
-        with contextlib.suppress(Exception):
-            words = _explain_break(list(self.processes.values())) if runtime.choice.queues else ""
-            for work in list(self.pending_work_items.values()) if words else ():
-                work.future = _Explained(work.future, words)
-        original(self, *args, **kwargs)
-        if words and (executor := self.executor_reference()) is not None:
-            executor._broken += words
-
-    return terminate_broken
+    The executor's own thread calls this. An exception would leave its tasks pending.
+    """
+    words = ""
+    with contextlib.suppress(Exception):
+        words = _explain_break(list(self.processes.values())) if runtime.choice.queues else ""
+        for work in list(self.pending_work_items.values()) if words else ():
+            work.future = _Explained(work.future, words)
+    original(self, *args, **kwargs)
+    if words and (executor := self.executor_reference()) is not None:
+        executor._broken += words
 
 
 class _Explained:
@@ -109,21 +107,19 @@ def _explain_break(processes: list[BaseProcess]) -> str:
 
 
 @patch("pool deaths", "multiprocessing.pool:Pool._join_exited_workers")
-def patch_join_exited_workers(original: Function) -> Function:
-    """Warns that a `Pool`'s process has died, and says why."""
+def patch_join_exited_workers(pool: list[Any], *, original: Function) -> Any:
+    """Warns that a `Pool`'s process has died, and says why.
 
-    def _join_exited_workers(pool: list[Any]) -> Any:
-        """The Pool's own thread calls this, and no longer does once the Pool is terminated."""
-        before = pool.copy()
-        has_cleaned = original(pool)
-        for process in before if has_cleaned else ():
-            # An exception would end that thread. It runs no signal handler.
-            with contextlib.suppress(Exception):
-                if process not in pool and process in _watched:
-                    _warn(process, pool)
-        return has_cleaned
-
-    return _join_exited_workers
+    The Pool's own thread calls this, and no longer does once the Pool is terminated.
+    """
+    before = pool.copy()
+    has_cleaned = original(pool)
+    for process in before if has_cleaned else ():
+        # An exception would end that thread. It runs no signal handler.
+        with contextlib.suppress(Exception):
+            if process not in pool and process in _watched:
+                _warn(process, pool)
+    return has_cleaned
 
 
 def _is_on() -> bool:

@@ -15,15 +15,13 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 @patch(
     "pool thread", "multiprocessing.pool:Pool._get_sentinels", "multiprocessing.pool:Pool#_outqueue"
 )
-def patch_get_sentinels(original: Function) -> Function:
-    """Keeps the thread that replaces dead processes from spinning while a result is unread."""
+def patch_get_sentinels(self: Any, *, original: Function) -> list[Any]:
+    """Keeps the thread that replaces dead processes from spinning while a result is unread.
 
-    def _get_sentinels(self: Any) -> list[Any]:
-        """That thread is told separately when the last result is in, which is all that it needs."""
-        skipped = self._outqueue._reader if runtime.choice.queues else None
-        return [sentinel for sentinel in original(self) if sentinel is not skipped]
-
-    return _get_sentinels
+    That thread is told separately when the last result is in, which is all that it needs.
+    """
+    skipped = self._outqueue._reader if runtime.choice.queues else None
+    return [sentinel for sentinel in original(self) if sentinel is not skipped]
 
 
 @patch(
@@ -32,16 +30,16 @@ def patch_get_sentinels(original: Function) -> Function:
     "multiprocessing.pool:TERMINATE",
     *within("multiprocessing.queues:SimpleQueue#", "_wlock _writer"),
 )
-def patch_handle_tasks(original: Function) -> Function:
-    """Keeps `terminate` from hanging when it kills a process that is sending a result."""
+def patch_handle_tasks(
+    tasks: Any, put: Any, results: Any, *others: Any, original: Function
+) -> None:
+    """Keeps `terminate` from hanging when it kills a process that is sending a result.
 
-    def _handle_tasks(tasks: Any, put: Any, results: Any, *others: Any) -> None:
-        """That thread uses the queue of results only to put a last None, which ends its reader."""
-        if runtime.choice.queues and isinstance(results, queues.SimpleQueue):
-            results = SimpleNamespace(put=functools.partial(_put_unless_terminated, results))
-        original(tasks, put, results, *others)
-
-    return _handle_tasks
+    That thread uses the queue of results only to put a last None, which ends its reader.
+    """
+    if runtime.choice.queues and isinstance(results, queues.SimpleQueue):
+        results = SimpleNamespace(put=functools.partial(_put_unless_terminated, results))
+    original(tasks, put, results, *others)
 
 
 def _put_unless_terminated(results: Any, item: None) -> None:

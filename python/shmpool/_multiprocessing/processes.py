@@ -71,45 +71,39 @@ def _inherit(choice: dict[str, Any], tickets: list[Ticket], address: bytes | Non
     "multiprocessing.process:BaseProcess.start",
     *within("multiprocessing.process:BaseProcess#", "_target _args _kwargs _popen"),
 )
-def patch_start(original: Function) -> Function:
+def patch_start(process: Any, *, original: Function) -> None:
     """Passes on the choice and the pools, and takes over a loader's worker."""
-
-    def start(process: Any) -> None:
-        if runtime.choice.strategy is None:
-            original(process)
-            return
-        if runtime.choice.on:
-            target = target_of(process)
-            task_pools.mark_channels(process, target)
-            pool_deaths.note_start(process, target)
-            pools.open_sharing_pool()  # before the child exists, so that they have the same one
-        with ChildStart() as child_start:
-            # With the process, because a forkserver misses later changes to the environment. It
-            # stands first, since the child must load it before the process's own attributes.
-            early: list[object] = [_Inheritance(child_start)]
-            object.__setattr__(
-                process, "__dict__", {_EARLY: None} | vars(process) | {_EARLY: early}
-            )
-            try:
-                with contextlib.ExitStack() as stack:
-                    for around in around_start:
-                        stack.enter_context(around(process, early))
-                    original(process)
-            except BrokenPipeError as error:
-                # Without a sentinel there is no child yet.
-                if is_interrupt(error) or not hasattr(child_start.popen, "sentinel"):
-                    raise
-                pid, code = _wait_for_failed_start(child_start.popen)
-                raise RuntimeError(
-                    f"shmpool: process {pid} ended with exit code {code} while it was reading its"
-                    " arguments. It may have said why on stderr, above."
-                ) from None
-            finally:
-                del vars(process)[_EARLY]
-        if runtime.choice.on:
-            _core.start_housekeeping()  # what the child reserves may outlast it
-
-    return start
+    if runtime.choice.strategy is None:
+        original(process)
+        return
+    if runtime.choice.on:
+        target = target_of(process)
+        task_pools.mark_channels(process, target)
+        pool_deaths.note_start(process, target)
+        pools.open_sharing_pool()  # before the child exists, so that they have the same one
+    with ChildStart() as child_start:
+        # With the process, because a forkserver misses later changes to the environment. It
+        # stands first, since the child must load it before the process's own attributes.
+        early: list[object] = [_Inheritance(child_start)]
+        object.__setattr__(process, "__dict__", {_EARLY: None} | vars(process) | {_EARLY: early})
+        try:
+            with contextlib.ExitStack() as stack:
+                for around in around_start:
+                    stack.enter_context(around(process, early))
+                original(process)
+        except BrokenPipeError as error:
+            # Without a sentinel there is no child yet.
+            if is_interrupt(error) or not hasattr(child_start.popen, "sentinel"):
+                raise
+            pid, code = _wait_for_failed_start(child_start.popen)
+            raise RuntimeError(
+                f"shmpool: process {pid} ended with exit code {code} while it was reading its"
+                " arguments. It may have said why on stderr, above."
+            ) from None
+        finally:
+            del vars(process)[_EARLY]
+    if runtime.choice.on:
+        _core.start_housekeeping()  # what the child reserves may outlast it
 
 
 @patch(
@@ -117,35 +111,29 @@ def patch_start(original: Function) -> Function:
     "multiprocessing.util:spawnv_passfds",
     "multiprocessing.spawn:spawn_main#pipe_handle",
 )
-def patch_spawnv_passfds(original: Function) -> Function:
-    """Turns the death of a child that is reading its arguments from a hang into an error."""
+def patch_spawnv_passfds(path: Any, args: Any, passfds: list[int], *, original: Function) -> Any:
+    """Turns the death of a child that is reading its arguments from a hang into an error.
 
-    def spawnv_passfds(path: Any, args: Any, passfds: list[int]) -> Any:
-        """Python keeps the pipe's reading end while it writes, so a dead child blocks it."""
-        pid = original(path, args, passfds)
-        command = " ".join(map(os.fsdecode, args))
-        found = re.search(r"pipe_handle=(\d+)", command)
-        if runtime.choice.on and found and "--multiprocessing-fork" in command:
-            with open(os.devnull) as nothing:  # the number stays taken, since Python closes it
-                os.dup2(nothing.fileno(), int(found[1]), inheritable=False)
-        return pid
-
-    return spawnv_passfds
+    Python keeps the pipe's reading end while it writes, so a dead child blocks it.
+    """
+    pid = original(path, args, passfds)
+    command = " ".join(map(os.fsdecode, args))
+    found = re.search(r"pipe_handle=(\d+)", command)
+    if runtime.choice.on and found and "--multiprocessing-fork" in command:
+        with open(os.devnull) as nothing:  # the number stays taken, since Python closes it
+            os.dup2(nothing.fileno(), int(found[1]), inheritable=False)
+    return pid
 
 
 @patch("long address", "multiprocessing.connection:arbitrary_address")
-def patch_arbitrary_address(original: Function) -> Function:
+def patch_arbitrary_address(family: str, *, original: Function) -> Any:
     """Lets the sockets of a forkserver or a manager work in a `TMPDIR` of any length."""
-
-    def arbitrary_address(family: str) -> Any:
-        address = original(family)
-        if runtime.choice.on and family == "AF_UNIX":
-            directory, name = os.path.split(address)
-            if len(os.fsencode(address)) > _LONGEST_SOCKET_PATH:
-                return f"/proc/{os.getpid()}/fd/{_open_directory(directory, os.getpid())}/{name}"
-        return address
-
-    return arbitrary_address
+    address = original(family)
+    if runtime.choice.on and family == "AF_UNIX":
+        directory, name = os.path.split(address)
+        if len(os.fsencode(address)) > _LONGEST_SOCKET_PATH:
+            return f"/proc/{os.getpid()}/fd/{_open_directory(directory, os.getpid())}/{name}"
+    return address
 
 
 @functools.cache

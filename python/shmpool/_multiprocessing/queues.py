@@ -1,6 +1,5 @@
 """Reading from queues, and writing to a ``SimpleQueue``. ``Queue.put`` is stock's own."""
 
-import sys
 from multiprocessing import queues
 from typing import Any
 
@@ -18,37 +17,34 @@ _NESTED = "_shmpool_nested"
     *within("multiprocessing.synchronize:Lock#", "_semlock _is_mine"),
     only="_ForkingPickler _wlock _writer",
 )
-def patch_simple_queue_put(original: Function) -> Function:
+def patch_simple_queue_put(
+    self: Any, obj: object, *, original: Function, is_finalizing: Function
+) -> None:
     """Encodes the item for the channel."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
-
-    def put(self: Any, obj: object) -> None:
-        channel = None if is_finalizing() else pipes.channel_of(self._writer)
-        if channel is None or not items.may_replace(_queues._ForkingPickler):
-            original(self, obj)
-            return
-        try:
-            encoded = items.encode(obj, channel)
-        except OutOfSharedMemoryError as error:
-            if channel.guard is None:
-                raise
-            # A Pool would otherwise report the shortage as a MaybeEncodingError.
-            encoded = items.encode(channel.guard.failed(obj, error), channel)
-        # A finalizer or a signal handler may put while its thread has the lock. It would wait for
-        # itself, so it leaves its message to the call that it has interrupted.
-        if self._wlock._semlock._is_mine():
-            vars(self).setdefault(_NESTED, []).append(encoded)
-            return
-        try:
+    channel = None if is_finalizing() else pipes.channel_of(self._writer)
+    if channel is None or not items.may_replace(_queues._ForkingPickler):
+        original(self, obj)
+        return
+    try:
+        encoded = items.encode(obj, channel)
+    except OutOfSharedMemoryError as error:
+        if channel.guard is None:
+            raise
+        # A Pool would otherwise report the shortage as a MaybeEncodingError.
+        encoded = items.encode(channel.guard.failed(obj, error), channel)
+    # A finalizer or a signal handler may put while its thread has the lock. It would wait for
+    # itself, so it leaves its message to the call that it has interrupted.
+    if self._wlock._semlock._is_mine():
+        vars(self).setdefault(_NESTED, []).append(encoded)
+        return
+    try:
+        with self._wlock:
+            pipes.write(self._writer, encoded, channel)
+    finally:
+        while nested := vars(self).get(_NESTED):
             with self._wlock:
-                pipes.write(self._writer, encoded, channel)
-        finally:
-            while nested := vars(self).get(_NESTED):
-                with self._wlock:
-                    if nested:
-                        pipes.write(self._writer, nested.pop(0), channel)
-
-    return put
+                if nested:
+                    pipes.write(self._writer, nested.pop(0), channel)
 
 
 @patch(
@@ -57,27 +53,18 @@ def patch_simple_queue_put(original: Function) -> Function:
     "multiprocessing.queues:SimpleQueue#_rlock",
     only="_ForkingPickler _rlock _reader",
 )
-def patch_simple_queue_get(original: Function) -> Function:
+def patch_simple_queue_get(self: Any, *, original: Function, is_finalizing: Function) -> Any:
     """Reads a message as it is, since it is loaded at once."""
-    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
-
-    def get(self: Any) -> Any:
-        if is_finalizing():
-            return original(self)
-        read = pipes.reader_of_messages(self._reader)
-        with self._rlock:
-            data = read()
-        return _queues._ForkingPickler.loads(data)
-
-    return get
+    if is_finalizing():
+        return original(self)
+    read = pipes.reader_of_messages(self._reader)
+    with self._rlock:
+        data = read()
+    return _queues._ForkingPickler.loads(data)
 
 
 @patch("queues", "multiprocessing.queues:Queue._reset", "multiprocessing.queues:Queue#_recv_bytes")
-def patch_reset(original: Function) -> Function:
+def patch_reset(self: Any, *args: Any, original: Function, **kwargs: Any) -> None:
     """Has `get` do the same."""
-
-    def _reset(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        self._recv_bytes = pipes.reader_of_messages(self._reader)
-
-    return _reset
+    original(self, *args, **kwargs)
+    self._recv_bytes = pipes.reader_of_messages(self._reader)

@@ -12,16 +12,12 @@ from .._base.runtime import runtime
 
 
 @patch("reducer", "multiprocessing.context:BaseContext.reducer")
-def patch_reducer(original: Function) -> Function:
+def patch_reducer(self: Any, reduction: Any, *, original: Function) -> None:
     """Passes a new reducer on to the modules that shmpool has imported ahead of the program."""
-
-    def set_reducer(self: Any, reduction: Any) -> None:
-        original(self, reduction)
-        for name in sys.modules.keys() - runtime.modules_before:
-            names = vars(sys.modules[name]) if name.startswith("multiprocessing.") else {}
-            if "reduction" in names:
-                names["reduction"] = reduction
-            if "_ForkingPickler" in names:
-                names["_ForkingPickler"] = reduction.ForkingPickler
-
-    return set_reducer
+    original(self, reduction)
+    for name in sys.modules.keys() - runtime.modules_before:
+        names = vars(sys.modules[name]) if name.startswith("multiprocessing.") else {}
+        if "reduction" in names:
+            names["reduction"] = reduction
+        if "_ForkingPickler" in names:
+            names["_ForkingPickler"] = reduction.ForkingPickler

@@ -9,7 +9,6 @@ import io
 import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -18,13 +17,12 @@ import torch
 from .._base import _core
 from .._base.descriptors import Identity, ReadableFile, reopen
 from .._shared_list import file, ranks
-from .._shared_list.mapping import SharedDict
-from .._shared_list.sequence import SharedList
+from .._startup import arrays
+from .._startup.arrays import Array
+from . import stand_ins
 from .dataset import give_memory_back, share
-from .stand_ins import StandIn
 
 T = TypeVar("T")
-Array = np.ndarray[Any, Any]
 
 _LEAST_MAPPED = 4096
 _ALIGNMENT = 64
@@ -89,10 +87,10 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, StandIn):
-            return value.by_handle()
-        if issubclass(kind, SharedList | SharedDict):
-            return ForkingPickler._extra_reducers[kind](value)  # type: ignore[attr-defined]
+        if issubclass(kind, stand_ins.StandIn):
+            return stand_ins.make, value._made_from
+        if issubclass(kind, file.Container):
+            return value._by_handle()
         if kind is ReadableFile:
             self._offered.append(value)
             return _reopen, (value.path, Identity.of(value.fd))
@@ -114,8 +112,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         start = whole.ctypes.data
         memory = self._memory_at(start, whole.nbytes, whole)
-        form = array.shape, array.dtype, array.ctypes.data - start, array.strides
-        return _load_array, (type(array), memory, *form, array.flags.writeable)
+        form = type(array), array.shape, array.dtype, array.flags.writeable
+        return arrays.rebuild, (*form, (memory, array.strides), array.ctypes.data - start)
 
     def _reduce_storage(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
         if storage.device.type != "cpu" or not storage.nbytes():
@@ -136,9 +134,7 @@ class _Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         owner = self._owner
-        is_of_a_file = isinstance(owner, np.memmap) and isinstance(
-            cast(object, owner.base), mmap.mmap
-        )
+        is_of_a_file = isinstance(owner, np.memmap) and type(cast(object, owner.base)) is mmap.mmap
         if is_of_a_file and owner.filename and owner.mode != "c":
             mode = "r" if owner.mode == "r" else "r+"
             return np.memmap, (owner.filename, "u1", mode, owner.offset, (self._size,))
@@ -158,20 +154,6 @@ def _reopen(path: str, identity: Identity) -> ReadableFile:
     if (found := reopen(path, identity)) is None:
         raise RuntimeError("shmpool could not finish once_per_node: the rank that built has died.")
     return found
-
-
-def _load_array(
-    kind: type[Array],
-    memory: Array,
-    shape: Any,
-    dtype: Any,
-    start: int,
-    strides: Any,
-    writable: bool,
-) -> Array:
-    array = np.ndarray.__new__(kind, shape, dtype, memory, start, strides)
-    array.flags.writeable = writable
-    return array
 
 
 def _load_storage(memory: Array, is_shared: bool) -> Any:

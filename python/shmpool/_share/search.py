@@ -11,8 +11,7 @@ from torch.utils.data import Dataset
 
 from .._diagnostics import parts
 from .._diagnostics.memory import sizes
-from .._shared_list.mapping import SharedDict
-from .._shared_list.sequence import SharedList
+from .._shared_list.file import Container
 from .stand_ins import STAND_INS
 
 _LEAST_BYTES = 1 << 20
@@ -78,7 +77,7 @@ class Search:
 
     def _items_to_follow(self, value: Any) -> int | None:
         kind = type(value)
-        if issubclass(kind, SharedList | SharedDict | logging.Logger):
+        if issubclass(kind, Container | logging.Logger):
             return 0
         if sizes.length(value) < sizes.FEWEST_ITEMS:
             return None

@@ -10,7 +10,6 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, KeysView, ValuesView
 from multiprocessing import context
-from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -44,8 +43,9 @@ class StandIn:
     def copy(self) -> Any:
         raise NotImplementedError
 
-    def by_handle(self) -> tuple[Any, ...]:
-        return make, self._made_from
+    def _by_handle(self) -> Any:
+        """In a batch or on a queue it goes by value, as before, and so outlives its sender."""
+        return (make, self._made_from) if context.get_spawning_popen() else self.__reduce__()
 
     def __repr__(self) -> str:
         return repr(self.copy())
@@ -225,12 +225,3 @@ def make(kind: type, store: Store, place: Place, name: str, factory: Any) -> Any
     made = object.__new__(STAND_INS[kind])
     made._open_at(store, place, name, factory)
     return made
-
-
-def _reduce_for_a_process(stand_in: StandIn) -> Any:
-    """In a batch or on a queue it goes by value, as before, and so outlives its sender."""
-    return stand_in.by_handle() if context.get_spawning_popen() else stand_in.__reduce__()
-
-
-for _each in STAND_INS.values():
-    ForkingPickler.register(_each, _reduce_for_a_process)

@@ -27,16 +27,15 @@ from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import is_interrupt
 from .._diagnostics.memory import sizes
 from .._shared_list import items, mapping
-from .._shared_list.mapping import SharedDict
-from .._shared_list.sequence import SharedList
+from .._shared_list.file import Container
 from .watch import Watch
 
 _LEAST_REMEMBERED = 256  # remembering a shorter record would take more memory than repeating it
 _LONG_RECORD = 256 << 10
 _SLACK = 16 << 20
 _GROWN = "its pickles would be far larger than its objects"
+_HOLDS = "an item holds an object of type {}, which must not be copied"
 _RESOURCES = (_thread.LockType, _thread.RLock, mmap.mmap, np.memmap)
-_NO_ITEMS = (Dataset, SharedList, SharedDict)
 
 
 class Unfit(Exception):
@@ -48,9 +47,8 @@ class Place(NamedTuple):
 
     starts: int
     length: int
-    keys: tuple[
-        int, ...
-    ] = ()  # the index's offset, and within it those that SharedDict._locate takes
+    # The index's offset, and within it those that SharedDict._locate takes.
+    keys: tuple[int, ...] = ()
 
 
 class Store:
@@ -160,10 +158,8 @@ class _Reducers(items.Reducers):
     """Refuses what a copy could not stand for, even where it can be pickled."""
 
     def choose(self, kind: type) -> items.Reducer:
-        if kind is object or issubclass(kind, _NO_ITEMS) or _is_resource(kind):
-            raise Unfit(
-                f"an item holds an object of type {kind.__name__}, which must not be copied"
-            )
+        if kind is object or issubclass(kind, Dataset | Container) or _is_resource(kind):
+            raise Unfit(_HOLDS.format(kind.__name__))
         reducer = super().choose(kind)
         if issubclass(kind, torch.Tensor):
             return lambda tensor: reducer(_if_private(tensor))
@@ -191,7 +187,5 @@ def _if_self_contained(value: object) -> object:
     """A ``__getstate__`` may leave a file out, which every read would then open anew."""
     for kind in map(type, getattr(value, "__dict__", {}).values()):
         if _is_resource(kind):
-            raise Unfit(
-                f"an item holds an object of type {kind.__name__}, which must not be copied"
-            )
+            raise Unfit(_HOLDS.format(kind.__name__))
     return value

@@ -12,13 +12,11 @@ import functools
 import pickle
 import reprlib
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
-from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from typing import Any, TypeVar
 
 from .._base import _core
 from .._base.descriptors import ReadableFile
-from .._base.errors import amount
 from . import file, items, keys, ranks
 
 K = TypeVar("K")
@@ -29,7 +27,7 @@ _NAME = "SharedDict"
 _KEY_PROTOCOL = 3  # the later ones add a frame, which is longer than most keys
 
 
-class SharedDict(Mapping[K, V_co]):
+class SharedDict(file.Container, Mapping[K, V_co]):
     """A read-only dict of picklable values, of which all processes share one copy.
 
     It is made from a mapping or from pairs, and keeps their order. Keys are integers, strings,
@@ -43,24 +41,10 @@ class SharedDict(Mapping[K, V_co]):
     """
 
     __module__ = "shmpool"
-    # Slots, so that __dict__ has only what a user or a subclass adds.
-    __slots__ = (
-        "__dict__",
-        "__weakref__",
-        "_data",
-        "_default",
-        "_file",
-        "_key_starts",
-        "_offsets",
-        "_table",
-    )
+    __slots__ = ("_default", "_key_starts", "_offsets", "_table")
 
     def __init__(self, source: Mapping[K, V_co] | Iterable[tuple[K, V_co]] = ()) -> None:
         self._open(file.of(_records_of(source), _NAME), populate=True)
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        ForkingPickler.register(cls, _by_handle)
 
     @classmethod
     def once_per_node(
@@ -74,7 +58,7 @@ class SharedDict(Mapping[K, V_co]):
         Raises:
             RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
         """
-        load = functools.partial(_from_file, cls, populate=True)
+        load: Callable[..., SharedDict[Any, Any]] = functools.partial(file.opened, cls)
         return ranks.build_once(build, _records_of, load, f"{_NAME}.once_per_node")
 
     def __len__(self) -> int:
@@ -105,10 +89,6 @@ class SharedDict(Mapping[K, V_co]):
 
     def items(self) -> ItemsView[K, V_co]:
         return Items(self)
-
-    def __repr__(self) -> str:
-        count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
-        return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The table is left out, so that a saved dict does not depend on how keys are hashed.
@@ -206,7 +186,7 @@ def _from_pickles(
 ) -> SharedDict[Any, Any]:
     """Saved dicts refer to this function by name."""
     pairs = zip(map(loads, pickled_keys), values, strict=True)
-    return _from_file(cls, file.of(records(pairs, default), _NAME), populate=True)
+    return file.opened(cls, file.of(records(pairs, default), _NAME))
 
 
 def _from_packed(
@@ -214,18 +194,3 @@ def _from_packed(
 ) -> SharedDict[Any, Any]:
     """Saved dicts refer to this function by name."""
     return _from_pickles(cls, items.unpack(pickled_keys), items.unpack(values), default)
-
-
-def _from_file(
-    cls: type[SharedDict[Any, Any]], descriptor: ReadableFile, populate: bool
-) -> SharedDict[Any, Any]:
-    made = cls.__new__(cls)
-    made._open(descriptor, populate)
-    return made
-
-
-def _by_handle(shared: SharedDict[Any, Any]) -> tuple[Any, ...]:
-    return _from_file, (type(shared), shared._file, False), vars(shared)
-
-
-ForkingPickler.register(SharedDict, _by_handle)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from .._base import _core
+from .._base import sealed_files
 from .._base.descriptors import Identity, ReadableFile, reopen
 from . import file
 
@@ -152,7 +152,7 @@ def _wait_for(builder: _Offer) -> ReadableFile | None:
     """Return the builder's file once it is sealed, or None if the builder dies first."""
     if (found := reopen(builder.path, builder.identity)) is None:
         return None
-    while not _core.is_sealed(found.fd):
+    while not sealed_files.is_sealed(found):
         if not _is_alive(builder):
             return None
         time.sleep(_POLL_SECONDS)

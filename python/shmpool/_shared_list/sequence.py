@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from typing import Any, SupportsIndex, TypeVar, overload
 
@@ -12,7 +11,6 @@ import numpy.typing as npt
 import torch
 
 from .._base.descriptors import ReadableFile
-from .._base.errors import amount
 from . import file, items, ranks
 
 T = TypeVar("T")
@@ -21,7 +19,7 @@ T_co = TypeVar("T_co", covariant=True)
 _NAME = "SharedList"
 
 
-class SharedList(Sequence[T_co]):
+class SharedList(file.Container, Sequence[T_co]):
     """A read-only list of picklable items, of which all processes share one copy.
 
     Workers slowly copy an ordinary list, because reading an object writes its reference count.
@@ -34,23 +32,10 @@ class SharedList(Sequence[T_co]):
     """
 
     __module__ = "shmpool"
-    # Slots, so that __dict__ has only what a user or a subclass adds.
-    __slots__ = (
-        "__dict__",
-        "__weakref__",
-        "_data",
-        "_ends",
-        "_file",
-        "_rows",
-        "_starts",
-    )
+    __slots__ = ("_ends", "_rows", "_starts")
 
     def __init__(self, iterable: Iterable[T_co] = ()) -> None:
         self._open(file.of(_records_of(iterable), _NAME), populate=True)
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        ForkingPickler.register(cls, _by_handle)
 
     @classmethod
     def once_per_node(cls, build: Callable[[], Iterable[T]]) -> "SharedList[T]":
@@ -62,7 +47,7 @@ class SharedList(Sequence[T_co]):
         Raises:
             RuntimeError: Another rank raised or died. A rank that raises gets its own exception.
         """
-        load = functools.partial(_from_file, cls, populate=True)
+        load: Callable[..., SharedList[Any]] = functools.partial(file.opened, cls)
         return ranks.build_once(build, _records_of, load, f"{_NAME}.once_per_node")
 
     def __len__(self) -> int:
@@ -94,19 +79,17 @@ class SharedList(Sequence[T_co]):
             return NotImplemented
         return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
 
-    def __repr__(self) -> str:
-        count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
-        return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_packed, (type(self), [*items.pack(map(bytes, self._records()))]), vars(self)
 
     def _open(self, descriptor: ReadableFile, populate: bool) -> None:
-        contents = file.read(descriptor, populate)
         self._file = descriptor
-        self._data = contents.data
-        self._starts, self._ends = contents.offsets[:-1], contents.offsets[1:]
+        self._data, offsets = file.read(descriptor, populate)
+        self._starts, self._ends = offsets[:-1], offsets[1:]
         self._rows = range(len(self._starts))  # which of the file's records are in this list
+
+    def _by_handle(self) -> tuple[Any, ...]:
+        return _from_handle, (type(self), self._file, self._rows), vars(self)
 
     def _records(self) -> Iterator[memoryview]:
         return (self._data[start:end] for start, end in zip(self._starts, self._ends, strict=True))
@@ -157,7 +140,7 @@ def _loss_in_iterating(source: object) -> str | None:
 
 def _from_records(cls: type[SharedList[Any]], records: Iterable[bytes]) -> SharedList[Any]:
     """Saved lists refer to this function by name."""
-    return _from_file(cls, file.of(records, _NAME), populate=True)
+    return file.opened(cls, file.of(records, _NAME))
 
 
 def _from_packed(cls: type[SharedList[Any]], texts: list[str]) -> SharedList[Any]:
@@ -165,26 +148,11 @@ def _from_packed(cls: type[SharedList[Any]], texts: list[str]) -> SharedList[Any
     return _from_records(cls, items.unpack(texts))
 
 
-def _from_file(
-    cls: type[SharedList[Any]], descriptor: ReadableFile, populate: bool
-) -> SharedList[Any]:
-    made = cls.__new__(cls)
-    made._open(descriptor, populate)
-    return made
-
-
-def _by_handle(shared: SharedList[Any]) -> tuple[Any, ...]:
-    return _from_handle, (type(shared), shared._file, shared._rows), vars(shared)
-
-
 def _from_handle(
     cls: type[SharedList[Any]], received: ReadableFile, rows: range
 ) -> SharedList[Any]:
-    made = _from_file(cls, received, populate=False)
+    made = file.opened(cls, received, populate=False)
     # A range that runs backwards to the first row stops below 0, where a slice would wrap around.
     part = slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step) if rows else slice(0)
     made._take(made, part)
     return made
-
-
-ForkingPickler.register(SharedList, _by_handle)

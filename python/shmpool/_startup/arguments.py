@@ -33,7 +33,7 @@ class Readers:
 
     def expect(self, worker_id: int) -> Descriptor:
         with runtime.lock:
-            self._file = self._file or Descriptor(_core.sealable_memfd("shmpool-readers"))
+            self._file = self._file or Descriptor(_core.memfd("shmpool-readers"))
             self._expected.append(worker_id)
             return self._file
 

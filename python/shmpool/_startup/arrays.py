@@ -42,9 +42,9 @@ def describe(array: Array) -> DatasetArray | None:
 
 
 def rebuild(
-    kind: type[Array], shape: Any, dtype: np.dtype[Any], writable: bool, data: Data
+    kind: type[Array], shape: Any, dtype: Any, writable: bool, data: Data, start: int = 0
 ) -> Array:
-    array = np.ndarray.__new__(kind, shape, dtype, data[0], 0, data[1])
+    array = np.ndarray.__new__(kind, shape, dtype, data[0], start, data[1])
     if not writable:
         array.flags.writeable = False
     return array

@@ -94,14 +94,10 @@ def starting_a_worker() -> Iterator[None]:
     *within("multiprocessing.forkserver:_forkserver.", "_preload_modules _forkserver_pid"),
     *within("multiprocessing.popen_", "forkserver:Popen#_fds spawn_posix:Popen#_fds"),
 )
-def patch_connect(original: Function) -> Function:
+def patch_connect(fds: list[int], *, original: Function) -> Any:
     """Asks the loaders' own fork server for a worker, and the program's for any other child."""
-
-    def connect_to_new_process(fds: list[int]) -> Any:
-        server, _request.server = _request.server, None
-        return original(fds) if server is None else server.connect_to_new_process(fds)
-
-    return connect_to_new_process
+    server, _request.server = _request.server, None
+    return original(fds) if server is None else server.connect_to_new_process(fds)
 
 
 def prepare(modules: list[str], had_torch: bool) -> None:

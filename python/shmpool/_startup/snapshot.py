@@ -101,7 +101,23 @@ class Series:
 def load(
     pickled: ReadableFile, parts: dict[int, Any], is_shared: bool, on_read: Callable[[], None]
 ) -> Any:
-    return _Unpickler(pickled, parts, is_shared, on_read).load()
+    """Calls `on_read` once the pickle has been read to its end, and every part has been taken."""
+    places, unread = Places(), {*parts, None}  # None stands for the pickle's end
+
+    def note_read(number: int | None = None) -> None:
+        unread.discard(number)
+        if not unread:
+            on_read()
+
+    def take_part(number: int) -> Any:
+        note_read(number)
+        return places.map(part) if type(part := parts.pop(number)) is Place else part
+
+    # A pickle that is this worker's alone is freed as it is read, or all would be held at once.
+    reader = sealed_files.Reader(pickled, frees=not is_shared, on_end=note_read)
+    unpickler = _Unpickler(reader.buffered())
+    unpickler.take_part = take_part
+    return unpickler.load()
 
 
 def _no_room(shortage: OutOfSharedMemoryError, dataset: object, size: int) -> Exception:
@@ -168,13 +184,8 @@ class _Pickler(reduction.ForkingPickler):
             return NotImplemented
         is_left = self.memmaps.put_off(len(self.parts), shared)
         data = self._add(None if is_left else self._output.store(shared))
-        return arrays.rebuild, (
-            type(array),
-            shared.array.shape,
-            shared.dtype,
-            shared.writable,
-            data,
-        )
+        form = type(array), shared.array.shape, shared.dtype, shared.writable
+        return arrays.rebuild, (*form, data)
 
     def _reduce_arrow_buffer(self, buffer: Any) -> Any:
         is_cpu = getattr(buffer, "is_cpu", True)
@@ -202,38 +213,7 @@ class _Pickler(reduction.ForkingPickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(
-        self,
-        pickled: ReadableFile,
-        parts: dict[int, Any],
-        is_shared: bool,
-        on_read: Callable[[], None],
-    ) -> None:
-        progress = _Progress(parts, on_read)
-        # A pickle that is this worker's alone is freed as it is read, or all would be held at once.
-        reader = sealed_files.Reader(pickled, frees=not is_shared, on_end=progress.note_end)
-        super().__init__(reader.buffered())
-        self._take_part = progress.take_part
+    take_part: Callable[[int], Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._take_part if module == __name__ else super().find_class(module, name)
-
-
-class _Progress:
-    """Calls `on_read` once the pickle has been read to its end, and every part has been taken."""
-
-    def __init__(self, parts: dict[int, Any], on_read: Callable[[], None]) -> None:
-        self._parts, self._on_read = parts, on_read
-        self._places = Places()
-        self._has_ended = False
-
-    def take_part(self, number: int) -> Any:
-        part = self._parts.pop(number)
-        if self._has_ended:
-            self.note_end()
-        return self._places.map(part) if type(part) is Place else part
-
-    def note_end(self) -> None:
-        self._has_ended = True
-        if not self._parts:
-            self._on_read()
+        return self.take_part if module == __name__ else super().find_class(module, name)

@@ -16,7 +16,7 @@ from .._base.errors import OutOfSharedMemoryError
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._codec import attachments, messages
-from .._codec.buffers import REGISTERED, TOKEN, same
+from .._codec.buffers import PLUG_INS, REGISTERED, TOKEN, same
 from . import MOVES_IN_PLACE, storages
 
 _REDUCTIONS = "torch.multiprocessing.reductions:"
@@ -29,20 +29,16 @@ _REDUCTIONS = "torch.multiprocessing.reductions:"
     *within(_REDUCTIONS, "shared_cache rebuild_storage_filename"),
     only="_share_filename_cpu_ _shared_incref _share_fd_cpu_",
 )
-def patch_reduce_storage(_original: Function) -> Function:
+def patch_reduce_storage(item: torch.UntypedStorage) -> Any:
     """Sends a storage as a handle, for a pickler other than shmpool's own."""
-
-    def reduce_storage(item: torch.UntypedStorage) -> Any:
-        may_move = MOVES_IN_PLACE and runtime.choice.moves_tensors and item.device.type == "cpu"
-        if type(item) is torch.UntypedStorage and (may_move or _core.block_of(item)):
-            destination = attachments.of_this_thread()
-            packer = _core.Packer(destination, destination.rules)
-            packer.add_storage(item)
-            packer.write(messages.ONE_VIEW)
-            return messages.receive, tuple(messages.commit(packer))
-        return storages.reduce_as_torch_does(item)
-
-    return reduce_storage
+    may_move = MOVES_IN_PLACE and runtime.choice.moves_tensors and item.device.type == "cpu"
+    if type(item) is torch.UntypedStorage and (may_move or _core.block_of(item)):
+        destination = attachments.of_this_thread()
+        packer = _core.Packer(destination, destination.rules)
+        packer.add_storage(item)
+        packer.write(messages.ONE_VIEW)
+        return messages.receive, tuple(messages.commit(packer))
+    return storages.reduce_as_torch_does(item)
 
 
 @patch(
@@ -52,17 +48,13 @@ def patch_reduce_storage(_original: Function) -> Function:
     *within("torch:", "_neg_view _tensor._rebuild_from_type_v2"),
     *within("torch._utils:", "_rebuild_tensor_v2 _rebuild_tensor_v3"),
 )
-def patch_reduce_tensor(original: Function) -> Function:
+def patch_reduce_tensor(tensor: torch.Tensor, *, original: Function) -> Any:
     """Keeps the values of a conjugate view."""
-
-    def reduce_tensor(tensor: torch.Tensor) -> Any:
-        if runtime.choice.on and (tensor.is_conj() or tensor.is_neg()):
-            reduced = _reduce_to_ordinary(tensor, may_copy=False)
-            if reduced is not NotImplemented:
-                return reduced
-        return original(tensor)
-
-    return reduce_tensor
+    if runtime.choice.on and (tensor.is_conj() or tensor.is_neg()):
+        reduced = _reduce_to_ordinary(tensor, may_copy=False)
+        if reduced is not NotImplemented:
+            return reduced
+    return original(tensor)
 
 
 def _reduce_storage(packer: _core.Packer, item: torch.UntypedStorage) -> Any:
@@ -141,8 +133,7 @@ def _reduce_subclass(tensor: torch.Tensor) -> Any:
     return reduced
 
 
-messages.register(torch.Tensor, _reduce_tensor)
-messages.register(torch.UntypedStorage, _reduce_storage)
+PLUG_INS.update({torch.Tensor: _reduce_tensor, torch.UntypedStorage: _reduce_storage})
 _core.describe_torch(
     torch, storages.reduce_as_torch_does, storages.torchs_kind, OutOfSharedMemoryError
 )

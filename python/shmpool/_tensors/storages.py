@@ -66,19 +66,17 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
     "torch.utils.data._utils.collate:default_collate_fn_map",
     only="_typed_storage _new_shared",
 )
-def patch_collate_tensor_fn(original: Function) -> Function:
-    """Gets default collate its loan in fewer steps than through `_new_shared`."""
+def patch_collate_tensor_fn(batch: Any, *, collate_fn_map: Any = None, original: Function) -> Any:
+    """Gets default collate its loan in fewer steps than through `_new_shared`.
 
-    def collate_tensor_fn(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        """Stock's way to its output tensor takes longer than stacking a small batch does."""
-        first = batch[0]
-        is_ordinary = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
-        if runtime.worker is None or not is_ordinary or first.is_nested or first.is_quantized:
-            return original(batch, collate_fn_map=collate_fn_map)
-        out = for_a_batch(len(batch) * first.nbytes, first.dtype)
-        return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))
-
-    return collate_tensor_fn
+    Stock's way to its output tensor takes longer than stacking a small batch does.
+    """
+    first = batch[0]
+    is_ordinary = type(first) is torch.Tensor and first.is_cpu and first.layout is torch.strided
+    if runtime.worker is None or not is_ordinary or first.is_nested or first.is_quantized:
+        return original(batch, collate_fn_map=collate_fn_map)
+    out = for_a_batch(len(batch) * first.nbytes, first.dtype)
+    return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))
 
 
 def torchs_kind(storage: Storage) -> Literal["descriptor", "name"] | None:
@@ -107,44 +105,35 @@ def reduce_as_torch_does(storage: Storage) -> Any:
     *within(_STORAGE, "_cdata _weak_ref _free_weak_ref _new_with_weak_ptr"),
     "torch:TypedStorage#_untyped_storage",
 )
-def patch_new_shared(original: Function) -> Function:
+def patch_new_shared(cls: Any, size: int, *, device: Any = "cpu", original: Function) -> Any:
     """Makes a new shared storage in a pool, with zeros in it as a new file has."""
-
-    def _new_shared(cls: Any, size: int, *, device: Any = "cpu") -> Any:
-        if size and torch.device(device).type == "cpu":
-            if runtime.worker is not None:
-                return _zeroed(for_a_batch(size).untyped_storage())
-            if runtime.choice.moves_tensors:
-                pool = pools.open_sharing_pool()
-                storage = pool and _core.new_storage(pool, size)
-                if storage is not None:
-                    return _zeroed(storage)
-                _require_room_for_a_file(size, _LIFT_LIMITS)
-        return original(cls, size, device=device)
-
-    return _new_shared
+    if size and torch.device(device).type == "cpu":
+        if runtime.worker is not None:
+            return _zeroed(for_a_batch(size).untyped_storage())
+        if runtime.choice.moves_tensors:
+            pool = pools.open_sharing_pool()
+            if pool and (storage := _core.new_storage(pool, size)) is not None:
+                return _zeroed(storage)
+            _require_room_for_a_file(size, _LIFT_LIMITS)
+    return original(cls, size, device=device)
 
 
 @patch("tensors", _STORAGE + "share_memory_", "torch:_C.StorageBase.is_shared")
-def patch_share_memory(original: Function) -> Function:
+def patch_share_memory(self: Storage, *args: Any, original: Function, **kwargs: Any) -> Any:
     """Moves a private storage into the sharing pool, and leaves a pool's storage where it is."""
-
-    def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
-        if _core.keep_shared(self):
+    if _core.keep_shared(self):
+        return self
+    if MOVES_IN_PLACE and runtime.choice.moves_tensors and not _can_stay(self):
+        pool = pools.open_sharing_pool()
+        if pool is not None and _core.move_into(pool, self):
             return self
-        if MOVES_IN_PLACE and runtime.choice.moves_tensors and not _can_stay(self):
-            pool = pools.open_sharing_pool()
-            if pool is not None and _core.move_into(pool, self):
-                return self
-        return original(self, *args, **kwargs)
-
-    return share_memory_
+    return original(self, *args, **kwargs)
 
 
 @patch("tensors", _STORAGE + "is_shared")
-def patch_is_shared(original: Function) -> Function:
+def patch_is_shared(self: Storage, *, original: Function) -> bool:
     """Is true of a pool's storage."""
-    return lambda self: original(self) or _core.block_of(self) is not None
+    return original(self) or _core.block_of(self) is not None
 
 
 @patch(
@@ -153,29 +142,27 @@ def patch_is_shared(original: Function) -> Function:
     _STORAGE + "_get_shared_fd",
     "torch.multiprocessing.reductions:StorageWeakRef.expired",
 )
-def patch_share_fd(original: Function) -> Function:
+def patch_share_fd(self: Storage, *args: Any, original: Function, **kwargs: Any) -> Any:
     """Checks that `/dev/shm` has room, when torch's own way is used."""
     way_out = _LIFT_LIMITS if MOVES_IN_PLACE else "upgrade to torch 2.12 or later"
-    return _with_room_checked(original, "descriptor", way_out)
+    _prepare_for_a_file(self, "descriptor", way_out)
+    return original(self, *args, **kwargs)
 
 
 @patch("tensors", _STORAGE + "_share_filename_cpu_")
-def patch_share_filename(original: Function) -> Function:
+def patch_share_filename(self: Storage, *args: Any, original: Function, **kwargs: Any) -> Any:
     """Does the same for the `file_system` strategy."""
-    return _with_room_checked(original, "name", "stop selecting the file_system strategy")
+    _prepare_for_a_file(self, "name", "stop selecting the file_system strategy")
+    return original(self, *args, **kwargs)
 
 
-def _with_room_checked(original: Function, kind: str, way_out: str) -> Function:
-    def share(self: Storage, *args: Any, **kwargs: Any) -> Any:
-        # Torch leaves a mapped file where it is when asked for a descriptor.
-        stays = _can_stay(self) and torchs_kind(self) in (kind, None)
-        if runtime.choice.on and not stays:
-            _require_room_for_a_file(self.nbytes(), way_out)
-        if (block := _core.block_of(self)) is not None:  # a numpy view may still see it
-            pools.keep_until(reductions.StorageWeakRef(self).expired, block)
-        return original(self, *args, **kwargs)
-
-    return share
+def _prepare_for_a_file(storage: Storage, kind: str, way_out: str) -> None:
+    # Torch leaves a mapped file where it is when asked for a descriptor.
+    stays = _can_stay(storage) and torchs_kind(storage) in (kind, None)
+    if runtime.choice.on and not stays:
+        _require_room_for_a_file(storage.nbytes(), way_out)
+    if (block := _core.block_of(storage)) is not None:  # a numpy view may still see it
+        pools.keep_until(reductions.StorageWeakRef(storage).expired, block)
 
 
 def _zeroed(storage: Storage) -> Storage:

@@ -9,60 +9,50 @@ from torch.utils.data import IterableDataset
 
 from .._base.patching import Function, patch
 from .._diagnostics.epochs import trace
-from .._diagnostics.epochs.account import ATTRIBUTE, Epochs
+from .._diagnostics.epochs.account import Epochs
 from .._diagnostics.failures import deaths, stalls
 from .._diagnostics.failures.memory_warnings import MemoryWarnings
 from .._diagnostics.failures.samples import LatestTasks
 from .._diagnostics.failures.workers import WorkerGroup
 from .._loader import registry, watchers
 from .._loader.iterators import BASE
-from .._loader.watchers import Awaited
+from .._loader.watchers import ATTRIBUTE, Awaited
 from .._loader.worker_config import WorkerConfig
 from .._startup import start_errors
 from .worker import WorkerWatch
 
 
 @patch("loader", BASE + "._next_index")
-def patch_next_index(original: Function) -> Function:
+def patch_next_index(self: Any, *, original: Function) -> Any:
     """Notes how long the sampler takes."""
-
-    # The sampler's iterator is not wrapped instead, because torchdata saves and restores it.
-    def _next_index(self: Any) -> Any:
-        began = monotonic()
-        try:
-            return original(self)
-        finally:
-            if (epochs := getattr(self, ATTRIBUTE, None)) is not None:
-                epochs.note_sampler(began)
-
-    return _next_index
+    began = monotonic()
+    try:
+        return original(self)
+    finally:
+        if (watcher := getattr(self, ATTRIBUTE, None)) is not None:
+            watcher.note_sampler(began)
 
 
 @patch("loader", BASE + ".__next__")
-def patch_next(original: Function) -> Function:
+def patch_next(self: Any, *, original: Function) -> Any:
     """Notes how long the loop waits."""
-
-    def __next__(self: Any) -> Any:
-        epochs = getattr(self, ATTRIBUTE, None)
-        return original(self) if epochs is None else epochs.next(original, self)
-
-    return __next__
+    watcher = getattr(self, ATTRIBUTE, None)
+    return original(self) if watcher is None else watcher.epochs.next(original, self)
 
 
 class LoaderWatch:
     """It does not refer to the iterator, whose deletion is what ends the workers."""
 
     def __init__(self, iterator: Any, loader: Any, began: float) -> None:
-        self._epochs = Epochs(iterator, loader, began)
+        self.epochs = epochs = Epochs(iterator, loader, began)
+        self.note_sampler, self.note_arrival = epochs.note_sampler, epochs.note_arrival
+        self.end_epoch = epochs.end
         self.due = math.inf
-
-    def note_sampler(self, began: float) -> None:
-        self._epochs.note_sampler(began)
 
     def begin_session(self, iterator: Any, config: WorkerConfig) -> WorkerWatch:
         diagnose, dataset = config.settings.diagnose, iterator._dataset
         self.group = WorkerGroup(
-            config.pool, config.number, diagnose, self._epochs, _pids_of_all_workers, dataset
+            config.pool, config.number, diagnose, self.epochs, _pids_of_all_workers, dataset
         )
         most = 0 if isinstance(dataset, IterableDataset) else config.prefetch_factor + 1
         kinds = iterator._auto_collation, config.with_state
@@ -78,26 +68,17 @@ class LoaderWatch:
     def note_task(self, worker_id: int, task: Any) -> None:
         self.group.tasks[worker_id].add(task)
 
-    def note_arrival(self, worker_id: int, figures: Any, seconds: float) -> None:
-        self._epochs.note_arrival(worker_id, figures, seconds)
-
-    def note_need(self, size: int) -> None:
-        self._epochs.need = size
-
     def note_long_wait(self) -> None:
         trace.flush()  # a job that hangs here will be killed
 
     def begin_epoch(self) -> None:
-        self._epochs.begin(monotonic())
+        self.epochs.begin(monotonic())
         self._stalls = stalls.Watch(self.group)
-
-    def end_epoch(self) -> None:
-        self._epochs.end()
 
     def look(self, now: float, results: int, all_awaited: Sequence[Awaited]) -> None:
         if now >= self._memory_warnings.due:
             self._memory_warnings.check(now, is_warm=results > 3 * len(self.group.workers))
-        self._stalls.look(now, [stalls.AwaitedBatch(*each) for each in all_awaited])
+        self._stalls.look(now, all_awaited)
         self.due = self._stalls.due
 
     def explain_death(self, awaited: Awaited) -> str:
@@ -109,7 +90,7 @@ class LoaderWatch:
         return words
 
     def explain_timeout(self, all_awaited: Sequence[Awaited]) -> str:
-        return stalls.explain(self.group, [stalls.AwaitedBatch(*each) for each in all_awaited])
+        return stalls.explain(self.group, all_awaited)
 
 
 def _pids_of_all_workers() -> list[int]:

@@ -15,8 +15,9 @@ import torch
 import shmpool
 from forked import Warnings, fork, in_fork
 from machines import GIB, Machine
-from shmpool._base import _core, log
+from shmpool._base import log
 from shmpool._base.runtime import runtime
+from shmpool._diagnostics.memory.private import private_bytes
 from support import MIB, Made, loader
 
 HEADING = "heading for its limit"
@@ -31,7 +32,7 @@ def charge(machine, trainer, headroom, least):
     with contextlib.suppress(psutil.NoSuchProcess):
         while True:
             pids = [trainer.pid, *(each.pid for each in trainer.children())]
-            used = sum(_core.private_bytes(pid) for pid in pids)
+            used = sum(private_bytes(pid) for pid in pids)
             first = first or used
             machine.group(GIB, GIB - headroom + used - first)
             least.append(headroom - used + first)

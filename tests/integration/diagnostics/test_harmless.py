@@ -21,6 +21,7 @@ import shmpool
 from failures import caught_signals, patient
 from forked import FORK, Warnings, fork, in_fork, succeeded
 from shmpool._base import _core
+from shmpool._diagnostics.memory.private import PrivateMemory, private_bytes
 from shmpool._loader.session import LoaderSession
 from support import MIB, Numbered, check, check_epoch, items, loader, wait_until
 
@@ -129,7 +130,7 @@ def forbid_this_thread_to_open_files():
     ("step", "status"),
     [
         (int, 0),
-        (lambda: _core.private_bytes(os.getpid()), -signal.SIGSYS),
+        (lambda: _core.anonymous_bytes("/proc/self"), -signal.SIGSYS),
         (lambda: Path(__file__).read_bytes(), -signal.SIGSYS),
     ],
     ids=["as_it_is", "but_for_one_in_the_extension", "but_for_one_in_python"],
@@ -179,9 +180,14 @@ def test_footprint_tells_copied_pages_from_shared_ones():
         table = bytearray(b"x") * (256 * MIB)
 
         def child():
-            assert _core.private_bytes(os.getpid()) < 32 * MIB
+            assert private_bytes(os.getpid()) < 32 * MIB
             table[: 128 * MIB : 4096] = bytes(128 * MIB // 4096)
-            assert 112 * MIB < _core.private_bytes(os.getpid()) < 176 * MIB
+            assert 112 * MIB < private_bytes(os.getpid()) < 176 * MIB
+            sampled, steps = PrivateMemory(), 0
+            while sampled.bytes is None:
+                sampled.advance(0)
+                steps += 1
+            assert steps > 100 and 112 * MIB < sampled.bytes < 176 * MIB
 
         assert succeeded(fork(child))
 

@@ -99,7 +99,7 @@ def test_process_attaches_256_pools_of_a_large_host(machine):
 @pytest.mark.parametrize("check_memory", ["on", "off"])
 def test_loader_works_without_proc_meminfo(machine, monkeypatch, check_memory):
     (machine.root / "proc/meminfo").unlink()
-    headroom = _core.Headroom(str(machine.root), check=check_memory == "on")
+    headroom = machine.memory(check=check_memory == "on")
     monkeypatch.setattr(shmpool._base.runtime.runtime, "headroom", lambda: headroom)
     shmpool.enable()
     with Warnings() as warnings:

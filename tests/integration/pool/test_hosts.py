@@ -15,7 +15,7 @@ import pytest
 import shmpool
 from machines import GIB
 from shmpool import SharedList
-from shmpool._base import _core, directories
+from shmpool._base import cgroups, directories
 from support import MIB, Numbered, after, call, check_epoch, loader, run
 
 LIMITER = shlex.split(os.environ.get("SHMPOOL_TEST_LIMITER", ""))
@@ -34,7 +34,7 @@ def refuse_then_load(size):
         shmpool.enable(size=size)
     shmpool.enable(size="16MiB")
     check_epoch(loader(Numbered(8, MIB)), 8)
-    print(_core.Headroom().cgroup().limit, _core.Headroom().oom_kills())
+    print(cgroups.headroom().cgroup().limit, cgroups.headroom().oom_kills())
 
 
 @needs_limiter
@@ -45,12 +45,12 @@ def test_limit_is_seen_from_a_new_cgroup_namespace():
 
 
 def stay_under_memory_high():
-    high = Path(_core.Headroom().cgroup().source).with_name("memory.high")
+    high = Path(cgroups.headroom().cgroup().source).with_name("memory.high")
     if not high.exists():
         print("skip: only cgroup v2 has memory.high")
         return
     high.write_text(str(600 * MIB))
-    assert _core.Headroom().cgroup().throttles
+    assert cgroups.headroom().cgroup().throttles
     refuse_then_load("600MiB")
 
 
@@ -61,7 +61,7 @@ def test_memory_high_is_a_limit():
 
 
 def reserve_over_cached_directory_entries():
-    memory = _core.Headroom()
+    memory = cgroups.headroom()
     before = memory.cgroup().available
     usage = Path(memory.cgroup().source.replace("max", "current").replace("limit_in", "usage_in"))
     charged = int(usage.read_text())
@@ -88,7 +88,7 @@ def build_an_endless_list():
         SharedList(itertools.repeat(bytes(MIB // 3)))
     # Its memory is back, although the traceback is still alive.
     assert SharedList([bytes(MIB)] * 300)[-1] == bytes(MIB) and caught.tb
-    print(_core.Headroom().oom_kills())
+    print(cgroups.headroom().oom_kills())
 
 
 @needs_limiter

@@ -48,7 +48,7 @@ def killed(function):
     """Check that the OOM killer ends the function, and return its stderr."""
     # Room in /dev/shm, so that memory runs out first; and a witness that starts after the kill.
     witness = (
-        f"{sys.executable} -c 'import shmpool; print(shmpool._base._core.Headroom().oom_kills())'"
+        f"{sys.executable} -c 'import shmpool; print(shmpool._base.cgroups.headroom().oom_kills())'"
     )
     script = f'mount -t tmpfs -o size=4g shm /dev/shm && ! "$@" && {witness}'
     within = [*LIMITER, "unshare", "-m", "bash", "-c", script, "-"]

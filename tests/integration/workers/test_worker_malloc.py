@@ -223,7 +223,7 @@ def test_busy_worker_gives_it_back_while_memory_is_short_and_reuses_it_afterward
 
     def work():
         leave(60_000)
-        shmpool._base._core.start_worker_memory(shmpool._base._core.Headroom(str(tmp_path)), None)
+        shmpool._base._core.start_worker_memory(shmpool._base.cgroups.headroom(str(tmp_path)), None)
         before = private_memory()
         leave_gaps()
         assert private_memory() > before + 8 * PIECE
@@ -264,7 +264,7 @@ def test_mallopt_in_worker_init_fn_wins(pool):
 
 
 def start_here():
-    return shmpool._base._core.start_worker_memory(shmpool._base._core.Headroom(), None)
+    return shmpool._base._core.start_worker_memory(shmpool._base.cgroups.headroom(), None)
 
 
 def test_mallopt_in_the_trainer_wins_though_its_heap_has_a_large_gap(pool):

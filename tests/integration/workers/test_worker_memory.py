@@ -361,7 +361,7 @@ def start_with_another_allocator():
     mobile = c10._ZN3c1028GetDefaultMobileCPUAllocatorEv
     mobile.restype = ctypes.c_void_p
     c10._ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh(ctypes.c_void_p(mobile()), 0)
-    notes = shmpool._base._core.start_worker_memory(shmpool._base._core.Headroom(), None)
+    notes = shmpool._base._core.start_worker_memory(shmpool._base.cgroups.headroom(), None)
     return notes, [kept_of(filled) for filled in FILLED.values()]
 
 
@@ -375,7 +375,7 @@ def test_allocator_that_another_library_has_set_stays_in_place(pool):
 def take_turns_with_all_of_the_memory():
     """Each large step fits the limit only if the worker has given back what it kept."""
     shmpool.enable(size="4MiB")
-    headroom, ballast = shmpool._base._core.Headroom(), os.memfd_create("ballast")
+    headroom, ballast = shmpool._base.cgroups.headroom(), os.memfd_create("ballast")
     os.posix_fallocate(ballast, 0, headroom.cgroup().available - 400 * MIB)
 
     def keep():

@@ -17,7 +17,6 @@ from .figures import EpochReport, Figures
 
 __all__ = ["EpochReport", "Epochs", "epoch_report"]
 
-ATTRIBUTE = "_shmpool_epochs"  # in which an iterator keeps its Epochs
 _SHORTEST_SAMPLER_SPAN = 0.001  # seconds, for the trace
 
 # By the id of the loader, which need not be hashable, and is not kept alive.
@@ -53,14 +52,12 @@ class Epochs:
         self._workers = getattr(loader, "num_workers", 0)
         self._is_persistent = getattr(loader, "persistent_workers", False)
         self._latest_values: dict[int, tuple[Any, ...]] = {}  # of the totals of each worker
-        self.need = 0
         # A loader that a dataset runs in a worker is part of that dataset's time.
         self._is_logged = not runtime.in_worker and runtime.wants_log()
         self._trace_path = None if runtime.in_worker else trace.path()
         self._trace: trace.EpochTrace | None = None
         self._count, self._has_ended = 0, True
         self.begin(began)
-        setattr(iterator, ATTRIBUTE, self)
         if self._workers == 0 and self in _running:
             # Nothing else tells of an epoch without workers that is left early.
             weakref.finalize(iterator, self.end).atexit = False
@@ -98,11 +95,11 @@ class Epochs:
         if now - began > _SHORTEST_SAMPLER_SPAN and self._trace is not None:
             self._trace.add_span("sampler", began, now)
 
-    def note_arrival(self, worker_id: int, values: tuple[Any, ...], receiving: float) -> None:
+    def note_arrival(self, worker_id: int, figures: Any, seconds: float) -> None:
         """The pin-memory thread calls this, if there is one."""
-        self._latest_values[worker_id] = values
-        self._receiving += receiving
-        if self._trace is not None and (totals := WorkerTotals(*values)).timeline is not None:
+        self._latest_values[worker_id] = figures
+        self._receiving += seconds
+        if self._trace is not None and (totals := WorkerTotals(*figures)).timeline is not None:
             self._trace.add_batch(worker_id, totals.timeline, totals.first_sample_at)
 
     @property
@@ -127,7 +124,7 @@ class Epochs:
         if self._batches == 0:
             self._first_batch, self._first_wait = self._waited, self._waited - self._sampler
         if self._trace is not None and now >= self._trace.limit.due:
-            self._trace.add_span("waiting for data", began, now, self._batches)
+            self._trace.add_span("waiting for data", began, now, batch=self._batches)
         self._batches += 1
         return batch
 
@@ -157,7 +154,8 @@ class Epochs:
             sampler_seconds=min(self._sampler, self._waited),
             first_batch_seconds=self._first_batch,
         )
-        figures = Figures(report, self._name, self._is_persistent, self._is_stream, self.need)
+        need = runtime.batch_pool.need if runtime.batch_pool else 0
+        figures = Figures(report, self._name, self._is_persistent, self._is_stream, need)
         figures.first_wait_seconds, figures.receiving_seconds = self._first_wait, self._receiving
         figures.trainer_cpu_seconds = seconds * self._cores_used()
         if totals:

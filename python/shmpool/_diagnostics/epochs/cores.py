@@ -1,8 +1,9 @@
 """What limits a worker's use of the cores, and what makes it start threads."""
 
 import sys
+from pathlib import Path
 
-from ..._base import _core
+from ..._base import cgroups
 from ..._base.interrupts import ignoring
 from .. import proc
 
@@ -14,8 +15,10 @@ class Quota:
 
     def __init__(self) -> None:
         quotas = []
-        with ignoring(OSError, UnicodeError):
-            quotas = [(n, group) for group in _core.cpu_cgroups(ROOT) if (n := _quota_of(group))]
+        with ignoring(OSError):
+            quotas = [
+                (n, str(each)) for each in cgroups.find("cpu", ROOT)[1] if (n := _quota_of(each))
+            ]
         self.cores, self._group = min(quotas, default=(0.0, ""))
 
     def throttled_ns(self) -> int:
@@ -24,7 +27,7 @@ class Quota:
         return int(counts.get(b"throttled_time", 0)) + 1000 * int(counts.get(b"throttled_usec", 0))
 
 
-def _quota_of(group: str) -> float:
+def _quota_of(group: Path) -> float:
     found = proc.numbers(f"{group}/cpu.max") or [
         *proc.numbers(f"{group}/cpu.cfs_quota_us"),
         *proc.numbers(f"{group}/cpu.cfs_period_us"),

@@ -31,8 +31,7 @@ class _Trace:
 
     def __init__(self, path: str) -> None:
         self.file = TraceFile(path)
-        # Each is a function that makes events, and its arguments. They are cheaper to run in bulk.
-        self.pending = collections.deque[tuple[Any, ...]]()
+        self.pending = collections.deque[dict[str, Any]]()
         self.write_due = self.pool_due = 0.0
         self.running: set[str] = set()  # the labels of the epochs that are running
         self._tracks: dict[tuple[str, int], int] = {}
@@ -52,14 +51,14 @@ class _Trace:
         if self.pending and self._is_writing.acquire(blocking=False):
             try:
                 taken = [self.pending.popleft() for _ in range(len(self.pending))]
-                self.file.append([each[0](*each[1:]) for each in taken])
+                self.file.append([json.dumps(each, separators=(",", ":")) for each in taken])
             finally:
                 self._is_writing.release()
 
     def _name(self, kind: str, track: int, name: str) -> None:
         event = {"ph": "M", "pid": _PID, "tid": track, "name": kind, "args": {"name": name}}
         self.file.headers.append(json.dumps(event))
-        self.pending.append((json.dumps, event))
+        self.pending.append(event)
 
 
 class EpochTrace:
@@ -76,20 +75,26 @@ class EpochTrace:
         self._loop, *self._workers = (trace.track(self._label, i) for i in range(_LOOP, workers))
         self._starting = set(range(workers))
 
-    def add_span(self, name: str, began: float, ended: float, batch: int | None = None) -> None:
+    def add_span(self, name: str, began: float, ended: float, **details: object) -> None:
         """To the loop's track. Where it would be called often, ask `limit` first."""
         self.limit.count(ended)
-        args = "" if batch is None else f'"batch":{batch}'
-        self._trace.pending.append((_span, self._loop, name, began * 1e9, ended * 1e9, args))
+        self._add(self._loop, name, began * 1e9, ended * 1e9, details)
 
     def add_batch(self, worker_id: int, timeline: Timeline, first_sample_at: int) -> None:
         if worker_id >= len(self._workers):
             return
-        pending, track = self._trace.pending, self._workers[worker_id]
+        track, (batch, began, times, slowest_ns, index) = self._workers[worker_id], timeline
         if worker_id in self._starting:
             self._starting.discard(worker_id)
-            pending.append((_span, track, "start", self._began * 1e9, first_sample_at, ""))
-        pending.append((_batch_events, track, timeline))
+            self._add(track, "start", self._began * 1e9, first_sample_at, {})
+        details: dict[str, object] = {"batch": batch}
+        if slowest_ns:
+            details["slowest_sample_ms"] = round(slowest_ns / 1e6, 3)
+            details |= {} if index is None else {"slowest_sample": index}
+        for name, took in zip(_PARTS, times, strict=True):
+            if took:
+                self._add(track, name, began, began + took, details)
+                began, details = began + took, {"batch": batch}
 
     def do_chores(self, now: float) -> float:
         """Returns when they are next due."""
@@ -98,7 +103,9 @@ class EpochTrace:
             trace.pool_due = now + _POOL_INTERVAL
             if self._workers and pool is not None:
                 with ignoring(OSError):
-                    trace.pending.append((_pool_event, now, pool.stats().used_bytes))
+                    event = {"ph": "C", "pid": _PID, "name": "pool", "ts": int(now * 1e6)}
+                    used = round(pool.stats().used_bytes / 2**20, 3)
+                    trace.pending.append(event | {"args": {"used MiB": used}})
         if now >= trace.write_due:
             trace.write()
         return min(trace.pool_due, trace.write_due)
@@ -108,35 +115,10 @@ class EpochTrace:
         if self._workers or monotonic() >= self._trace.write_due:
             self._trace.write()
 
-
-def _span(track: int, name: str, began_ns: float, ended_ns: float, args: str) -> str:
-    start = int(began_ns) // 1000
-    return (
-        f'{{"ph":"X","pid":{_PID},"tid":{track},"name":"{name}","ts":{start},'
-        f'"dur":{int(ended_ns) // 1000 - start},"args":{{{args}}}}}'
-    )
-
-
-def _batch_events(track: int, timeline: Timeline) -> str:
-    batch, began, times, slowest_ns, index = timeline
-    args = details = f'"batch":{batch}'
-    if slowest_ns:
-        details += f',"slowest_sample_ms":{slowest_ns / 1e6:.3f}'
-        if index is not None:
-            details += f',"slowest_sample":{index if type(index) is int else json.dumps(index)}'
-    events = []
-    for name, took in zip(_PARTS, times, strict=True):
-        if took:
-            events.append(_span(track, name, began, began + took, details))
-            began, details = began + took, args
-    return ",\n".join(events)
-
-
-def _pool_event(now: float, used_bytes: int) -> str:
-    return (
-        f'{{"ph":"C","pid":{_PID},"name":"pool","ts":{int(now * 1e6)},'
-        f'"args":{{"used MiB":{used_bytes / 2**20:.3f}}}}}'
-    )
+    def _add(self, track: int, name: str, began_ns: float, ended_ns: float, args: object) -> None:
+        start, end = int(began_ns) // 1000, int(ended_ns) // 1000
+        event = {"ph": "X", "pid": _PID, "tid": track, "name": name, "args": args}
+        self._trace.pending.append(event | {"ts": start, "dur": end - start})
 
 
 _traces: dict[str, _Trace] = {}  # by path

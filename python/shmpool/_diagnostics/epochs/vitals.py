@@ -11,16 +11,16 @@ import threading
 import time
 from typing import NamedTuple
 
-from ..._base import _core
 from ..._base.config import Settings
 from ..._base.interrupts import ignoring
 from .. import proc
+from ..memory.private import PrivateMemory
 from . import cores
 
 _MILLISECOND = 10**6
 _BUDGET = 1 / 400  # of a worker's time, for each of the three kinds of reading
 _FIRST_FOOTPRINT = 32 << 20  # until a worker has touched this much, its page faults say enough
-_LONGEST_STEP = _MILLISECOND // 5
+_LONGEST_STEP = 0.0005  # seconds
 _LONGEST_PAUSE = 1000 * _MILLISECOND  # under gVisor a step is slow, and a leak must still show
 
 
@@ -56,7 +56,7 @@ class VitalsReader:
         self.packed = marshal.dumps(())
         self.due = self._cores_due = self._memory_due = self._began = 0
         self._first_peak = self._touched = 0
-        self._memory = _core.PrivateMemory()
+        self._memory = PrivateMemory()
         self._quota: cores.Quota | None = None
         self._throttled_before = 0
         self._cpu_before = 0.0, 0.0

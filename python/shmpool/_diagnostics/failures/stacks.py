@@ -12,7 +12,6 @@ from typing import Any
 
 from ..._base import _core
 from ..._base.descriptors import Descriptor
-from ..._base.runtime import runtime
 
 _REGION = 128 << 10
 # From such a frame outwards, a stack only starts the worker or the thread.
@@ -36,8 +35,7 @@ class Stacks:
     """A sparse file with two regions for each worker: one for its end, and one for its answers."""
 
     def __init__(self) -> None:
-        # Not os.memfd_create, which conda's builds of Python lack.
-        self._file = Descriptor(runtime.headroom().reserved_file(0))
+        self._file = Descriptor(_core.memfd("shmpool-stacks"))
 
     def capture(self, worker_id: int) -> None:
         """Its handlers are for the signals that end a process, so a healthy one never runs them."""

@@ -3,7 +3,7 @@
 import os
 import textwrap
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ..._base import _core, log
 from ..._base.activity import Activity
@@ -35,13 +35,8 @@ _STATES = {
     "T": "a signal or a debugger has stopped it",
     "D": "it is waiting for a disk or a network file system",
 }
-
-
-class AwaitedBatch(NamedTuple):
-    """A worker that the trainer is waiting for. With no batch, it is to start an epoch."""
-
-    worker_id: int
-    batch: int | None
+# A worker that the trainer is waiting for, and the batch. With no batch, it is to start an epoch.
+Awaited = tuple[int, int | None]
 
 
 class Watch:
@@ -52,7 +47,7 @@ class Watch:
         self._state: object = None
         self.due = self._waited = self._next_warning = 0.0
 
-    def look(self, now: float, all_awaited: list[AwaitedBatch]) -> None:
+    def look(self, now: float, all_awaited: Sequence[Awaited]) -> None:
         """To be called when `due` has come, while the loop waits."""
         if (state := self._state_of(all_awaited[0])) != self._state:
             self._state, self._waited, self._next_warning = state, 0.0, FIRST_WARNING
@@ -66,13 +61,13 @@ class Watch:
                 if self._state_of(all_awaited[0]) == state:
                     log.logger.warning(_STILL_WAITING, self._waited, words)
 
-    def _state_of(self, awaited: AwaitedBatch) -> object:
-        member = self._group.member(awaited.worker_id)
+    def _state_of(self, awaited: Awaited) -> object:
+        member = self._group.member(awaited[0])
         return awaited, member and (member.batch, member.activity == Activity.IDLE)
 
 
-def explain(group: WorkerGroup, all_awaited: list[AwaitedBatch]) -> str:
-    looks = [_Look(group, awaited) for awaited in all_awaited[:_MOST_DESCRIBED]]
+def explain(group: WorkerGroup, all_awaited: Sequence[Awaited]) -> str:
+    looks = [_Look(group, *awaited) for awaited in all_awaited[:_MOST_DESCRIBED]]
     deadline = time.monotonic() + _LONGEST_LOOK
     time.sleep(_SHORTEST_LOOK)
     while time.monotonic() < deadline and any(look.awaits_stack() for look in looks):
@@ -88,10 +83,10 @@ def explain(group: WorkerGroup, all_awaited: list[AwaitedBatch]) -> str:
 class _Look:
     """At one worker, from its making until it is described."""
 
-    def __init__(self, group: WorkerGroup, awaited: AwaitedBatch) -> None:
-        self._group, self._awaited = group, awaited
-        self._member: _core.Member | None = group.member(awaited.worker_id)
-        self.pid = group.pid(awaited.worker_id)
+    def __init__(self, group: WorkerGroup, worker_id: int, batch: int | None) -> None:
+        self._group, self._worker_id, self._batch = group, worker_id, batch
+        self._member: _core.Member | None = group.member(worker_id)
+        self.pid = group.pid(worker_id)
         self._began, self._cpu_before = time.monotonic(), self._status()[1]
         if self._member is not None and group.stacks is not None:
             self._member.ask_for_stack()
@@ -101,7 +96,7 @@ class _Look:
         return request in (Request.MADE, Request.WAITS_FOR_GIL)
 
     def describe(self) -> str:
-        (worker_id, batch), member = self._awaited, self._member
+        worker_id, batch, member = self._worker_id, self._batch, self._member
         owed = "the start of an epoch" if batch is None else f"batch {batch}"
         words = [f"worker {worker_id} (pid {self.pid}) owes {owed}."]
         has_begun = member is not None and (member.batch >= 0 or member.activity == Activity.IDLE)
@@ -121,7 +116,7 @@ class _Look:
         if self._member is None or self._group.stacks is None:
             return ""
         if self._member.stack_request == Request.ANSWERED:
-            return f"Its Python stack:\n{self._group.stacks.answer(self._awaited.worker_id)}"
+            return f"Its Python stack:\n{self._group.stacks.answer(self._worker_id)}"
         if self._member.stack_request == Request.WAITS_FOR_GIL:
             return "Native code holds the GIL, so its Python stack cannot be read."
         return "It did not answer a request for its Python stack."
@@ -136,13 +131,13 @@ class _Look:
         why = _STATES.get(state, "it is asleep, or waiting for I/O or a lock")
         call = proc.read(f"/proc/{self.pid}/wchan").decode(errors="replace").strip("0")
         words = f"It is not using CPU: {why}{f' (in the kernel: {call})' if call else ''}."
-        threads = self._group.threads_at_fork.get(self._awaited.worker_id)
+        threads = self._group.threads_at_fork.get(self._worker_id)
         if threads and state not in _STATES:
             words += " " + _LEFT_BEHIND.format(textwrap.shorten(", ".join(threads), 300))
         return words
 
     def _status(self) -> tuple[str, float]:
         """The letter for its state, and the seconds of CPU that it has used."""
-        fields = proc.read(f"/proc/{self.pid}/stat").rpartition(b")")[2].decode().split()
+        fields = proc.stat(self.pid)
         ticks = sum(map(int, fields[11:13]))
         return "".join(fields[:1]).upper(), ticks / os.sysconf("SC_CLK_TCK")

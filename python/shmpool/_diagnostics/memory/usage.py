@@ -1,14 +1,13 @@
 """Who is using the memory, and the remedy that fits the largest user, or the one that grew most."""
 
-import mmap
 import os
 from typing import NamedTuple
 
 from ..._base import _core
 from ..._base.errors import KEEP_CLONES, PREFETCH_LESS, RAISE_MEMORY_LIMIT, amount
 from ..._base.runtime import runtime
-from .. import proc
 from . import containers
+from .private import private_bytes
 
 _LARGE_DATA = "Look for data that it loads whole, and for lists that grow with every step."
 _OTHERS = (
@@ -28,16 +27,15 @@ class Shares(NamedTuple):
 
 def shares_before_workers(room: _core.MemoryLimit) -> Shares:
     """It takes no time however large the trainer is, and so counts pages that it has inherited."""
-    _, resident, shared, *_ = proc.numbers("/proc/self/statm") or (0, 0, 0)
-    return _with_others(room, (resident - shared) * mmap.PAGESIZE, 0)
+    return _with_others(room, _core.anonymous_bytes("/proc/self"), 0)
 
 
 def describe(
     room: _core.MemoryLimit, pids: list[int], after_kill: bool, dataset: object = None
 ) -> str:
     """`pids` are the workers of this process's loaders, or with no dataset a Pool's processes."""
-    workers = [size for pid in pids if (size := _core.private_bytes(pid))]
-    shares = _with_others(room, _core.private_bytes(os.getpid()), sum(workers))
+    workers = [size for pid in pids if (size := private_bytes(pid))]
+    shares = _with_others(room, private_bytes(os.getpid()), sum(workers))
     # Memory was full when the kill came, so what is free now was the dead worker's.
     freed = room.available if after_kill else 0
     largest, remedy = _largest(shares._replace(workers=shares.workers + freed), dataset)
@@ -54,7 +52,7 @@ def describe_growth(
     room: _core.MemoryLimit, pids: list[int], before: Shares, dataset: object
 ) -> str:
     trainer = shares_before_workers(room).trainer
-    now = _with_others(room, trainer, sum(map(_core.private_bytes, pids)))
+    now = _with_others(room, trainer, sum(map(private_bytes, pids)))
     grown = Shares(*(max(0, after - first) for after, first in zip(now, before, strict=True)))
     largest, remedy = _largest(grown, dataset)
     return (

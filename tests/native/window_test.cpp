@@ -30,8 +30,7 @@ Mapped mapped() {
 }
 
 void leave_addresses(uint64_t size) {
-  const uint64_t used =
-      std::stoull(os::read_text("/proc/self/statm").value_or("")) * os::page_size();
+  const uint64_t used = std::stoull(os::read_text("/proc/self/statm")) * os::page_size();
   const rlimit limit{.rlim_cur = used + size, .rlim_max = RLIM_INFINITY};
   CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
   void* const past = mmap(nullptr, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

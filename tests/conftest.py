@@ -15,6 +15,7 @@ multiprocessing.set_forkserver_preload(
 
 import shmpool  # noqa: E402
 from shmpool._base.runtime import runtime  # noqa: E402
+from shmpool._diagnostics.failures import memory_warnings  # noqa: E402
 
 gc.freeze()  # or every collection walks all of torch
 
@@ -64,4 +65,7 @@ def machine(tmp_path, monkeypatch):
     made = Machine(tmp_path)
     monkeypatch.setattr(runtime, "headroom", made.memory)
     monkeypatch.setattr(runtime, "sharing_pool", None)  # a pool keeps the figures it was made with
-    return made
+    # A process also remembers how its headroom has gone, which was that of another machine.
+    memory_warnings._course_of.cache_clear()
+    yield made
+    memory_warnings._course_of.cache_clear()

@@ -27,6 +27,7 @@ KILL_INSIDE_A_LOCK = (
     "lock_of_a_stopped_process_gives_an_error_and_not_a_hang",
     "pool_is_repaired_after_a_death_inside_either_lock",
 )
+REMAP_FILE_PAGES = ("process_that_closed_the_pools_descriptor_still_receives",)
 NEED_A_FULL_POOL = ("request_of_any_size_that_cannot_fit_is_a_shortage",)
 
 pytestmark = pytest.mark.timeout(900)
@@ -61,6 +62,8 @@ def test_extension_compiles_and_links():
 def test_under_ubsan(built, name, tmp_path):
     if name in KILL_INSIDE_A_LOCK:
         pytest.skip("qemu-user has no robust futexes, so a dead process's lock stays taken")
+    if name in REMAP_FILE_PAGES:
+        pytest.skip("qemu-user has no remap_file_pages, and mremap does not copy a mapping there")
     # The emulator keeps a record for each page of addresses, and this limit makes a pool small.
     limit = "unlimited" if name in NEED_A_FULL_POOL else 1 << 20
     within = after(f"cd {tmp_path} && ulimit -f {limit}")

@@ -1,5 +1,6 @@
 """Arrays, frames and bytes on pipes and queues: copied once, and otherwise as on stock."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -269,12 +270,16 @@ def test_value_of_several_gib_arrives(make):
 )
 def test_kept_arrays_take_no_mapping_each_and_little_of_the_pool(count, size):
     usage, (reader, writer) = Usage(), FORK.Pipe()
+    before = psutil.Process().memory_info().rss
     sending = running(lambda: [writer.send(numbers(n, size)) for n in range(count)])
     with sending, no_file_for_each_tensor():
         kept = [reader.recv() for _ in range(count)]
         finish(int)
     assert usage.blocks() <= 16
     assert all(np.array_equal(array, numbers(n, size)) for n, array in enumerate(kept))
+    kept.clear()
+    ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps gigabytes, and every later fork is slow
+    assert psutil.Process().memory_info().rss < before + 256 * MIB
 
 
 @every_channel

@@ -266,7 +266,11 @@ def test_value_of_several_gib_arrives(make):
 
 
 @pytest.mark.parametrize(
-    ("count", "size"), [(300, 300_000), pytest.param(100_000, 99_000, marks=pytest.mark.long)]
+    ("count", "size"),
+    [
+        (300, 300_000),
+        pytest.param(100_000, 99_000, marks=[pytest.mark.long, pytest.mark.timeout(600)]),
+    ],
 )
 def test_kept_arrays_take_no_mapping_each_and_little_of_the_pool(count, size):
     usage, (reader, writer) = Usage(), FORK.Pipe()

@@ -58,11 +58,13 @@ def lag(_):
     time.sleep(0.1 if get_worker_info().id == 1 else 0.001)
 
 
+# The samples, their number, the workers and the loop's step. A wait of under 0.1 s gets no advice,
+# so each is planted to last many times as long, also on a fast machine.
 BOTTLENECKS = {
-    "try num_workers=": (lambda _: time.sleep(0.05), 2, 0),
-    "use fewer workers": (lambda _: None, 8, 0.1),
-    "worker 1 lags": (lag, 3, 0),
-    "in place of bytes": (lambda _: {"label": 3, "photo": bytes(16 * MIB)}, 2, 0),
+    "try num_workers=": (lambda _: time.sleep(0.05), 48, 2, 0),
+    "use fewer workers": (lambda _: None, 24, 8, 0.2),
+    "worker 1 lags": (lag, 48, 3, 0),
+    "in place of bytes": (lambda _: {"label": 3, "photo": bytes(16 * MIB)}, 400, 2, 0),
 }
 
 
@@ -71,8 +73,8 @@ def test_advice_names_the_planted_bottleneck(reports, words, monkeypatch):
     monkeypatch.setattr(
         "shmpool._diagnostics.epochs.vitals._schedules", dict
     )  # other tests take cores
-    make, workers, step = BOTTLENECKS[words]
-    for _ in items(make, 24, num_workers=workers, persistent_workers=True):
+    make, count, workers, step = BOTTLENECKS[words]
+    for _ in items(make, count, num_workers=workers, persistent_workers=True):
         time.sleep(step)
     assert words in reports[-1].splitlines()[-1]
 

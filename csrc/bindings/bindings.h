@@ -11,7 +11,6 @@ using PoolClass = py::class_<Pool, std::shared_ptr<Pool>>;
 void bind_limits(py::module_& module);
 void bind_monitor(py::module_& module, PoolClass& pool);
 void bind_worker_memory(py::module_& module);
-void bind_keys(py::module_& module);
 void bind_pool(py::module_& module);
 void bind_storages(py::module_& module);
 void bind_codec(py::module_& module);

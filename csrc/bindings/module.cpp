@@ -42,5 +42,4 @@ PYBIND11_MODULE(_core, module) {
   bind_pool(module);
   bind_codec(module);
   bind_worker_memory(module);
-  bind_keys(module);
 }

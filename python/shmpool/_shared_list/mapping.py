@@ -1,21 +1,21 @@
 """The public mapping, and its two ways of being pickled: by handle and by value.
 
-Its file has a record for each pair, with the encoded key and then the value's pickle, and one with
-the pickle of each new key. The last three records are the default's pickle, which may be empty, the
-offsets of the keys' pickles in order, and the hash table of csrc/interpreter/keys.h.
+Its file has two records for each pair: the encoded key with the value's pickle, and the key's
+pickle. The last three records are the default's pickle, which may be empty, the offsets of the
+distinct keys' pickles in order, and the hash table of keys.py.
 """
 
 import array
 import bisect
 import collections
 import functools
+import itertools
 import pickle
 import reprlib
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from pickle import loads
 from typing import Any, TypeVar
 
-from .._base import _core
 from .._base.descriptors import ReadableFile
 from . import file, items, keys, ranks
 
@@ -65,14 +65,11 @@ class SharedDict(file.Container, Mapping[K, V_co]):
         return len(self._key_starts)
 
     def __getitem__(self, key: K) -> V_co:
-        value: V_co
-        if start := _core.find_key(self._table, self._data, key) or self._find(key):
-            value = loads(self._data[start:])  # Unpickling stops at the record's end by itself.
-        elif self._default:
-            value = loads(self._default)
-        else:
+        if start := self._find(key):  # Unpickling stops at the record's end by itself.
+            return loads(self._data[start:])  # type: ignore[no-any-return]
+        if not self._default:
             raise KeyError(key)
-        return value
+        return loads(self._default)  # type: ignore[no-any-return]
 
     def __contains__(self, key: object) -> bool:
         return self._find(key) != 0
@@ -105,13 +102,13 @@ class SharedDict(file.Container, Mapping[K, V_co]):
         """Takes the offsets of the last three records, and of their end."""
         self._default = self._data[default:key_starts]
         self._key_starts = self._data[key_starts:table].cast("Q")
-        self._table = self._data[table:end]
+        self._table = self._data[table:end].cast("Q")
 
     def _find(self, key: object) -> int:
         """Where the value's pickle starts, or zero."""
-        if (start := _core.find_key(self._table, self._data, key)) is None:
-            start = _core.find_key(self._table, self._data, keys.built_in(key))
-        return start or 0
+        encoded = keys.encode(key)
+        start = encoded and self._table[keys.probe(self._table, self._data, encoded)]
+        return start + len(encoded) if start else 0
 
     def _pickle_at(self, start: int) -> bytes:
         return bytes(self._data[start : self._offsets[bisect.bisect_right(self._offsets, start)]])
@@ -159,23 +156,30 @@ def _default_of(source: object) -> bytes:
 
 def records(pairs: Iterable[tuple[object, bytes]], default: bytes) -> Iterator[bytes]:
     """Those of a file, from each key and its value's pickle."""
-    table, key_starts, offset = _core.KeyTableBuilder(), array.array("Q"), 0
+    # The keys wait in a few arrays, since an object for each would take several times the memory.
+    encodings, edges, offsets = bytearray(1), array.array("Q", [1]), array.array("Q", [1])
+    yield b"\0"  # so that no offset is zero
     for key, value in pairs:
-        encoded = table.add(key, offset) or table.add(keys.built_in(key, storing=True), offset)
-        if encoded is None:
+        if not (encoded := keys.encode(key, storing=True)):
             raise TypeError(
                 f"shmpool could not store the key {reprlib.repr(key)}, a {type(key).__name__}, in a"
                 " SharedDict. Its keys must be integers, strings, bytes or tuples of those."
             )
-        yield encoded + value
-        offset += len(encoded) + len(value)
-        if len(table) > len(key_starts):
-            key_starts.append(offset)
-            yield (pickled := pickle.dumps(key, _KEY_PROTOCOL))
-            offset += len(pickled)
-    yield default
-    yield key_starts.tobytes()
-    yield table.finish()
+        encodings += encoded
+        edges.append(len(encodings))
+        for record in (encoded + value, pickle.dumps(key, _KEY_PROTOCOL)):
+            offsets.append(offsets[-1] + len(record))
+            yield record
+    # The two tables have each key in the same slot. One leads into `encodings`, one into the file.
+    key_starts, slots = array.array("Q"), array.array("Q", [0]) * (2 * len(edges))
+    table = slots[:]
+    for number, (start, end) in enumerate(itertools.pairwise(edges)):
+        index = keys.probe(slots, encodings, encodings[start:end])
+        if not slots[index]:
+            key_starts.append(offsets[2 * number + 1])
+        slots[index], table[index] = start, offsets[2 * number]
+    del encodings, edges, offsets, slots
+    yield from (default, key_starts.tobytes(), table.tobytes())
 
 
 def _from_pickles(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <cstdlib>
 #include <sstream>
 #include <system_error>
@@ -21,9 +22,11 @@ uint64_t minus(uint64_t from, uint64_t taken) { return from - std::min(from, tak
 // The number that follows `skipped` other words.
 std::optional<uint64_t> number(const std::string& text, int skipped = 0) {
   std::istringstream words(text);
-  for (std::string word; skipped > 0; --skipped) words >> word;
-  uint64_t value = 0;
-  return words >> value ? std::optional(value) : std::nullopt;
+  std::string word;
+  for (; skipped >= 0; --skipped) words >> word;
+  uint64_t value = 0;  // a stream would take a minus sign, and wrap around
+  const auto parsed = std::from_chars(word.data(), word.data() + word.size(), value);
+  return words && parsed.ec == std::errc() ? std::optional(value) : std::nullopt;
 }
 
 std::optional<uint64_t> number_in(const std::string& path) { return number(os::read_text(path)); }

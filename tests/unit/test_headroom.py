@@ -98,6 +98,15 @@ def test_margin_grows_with_the_number_of_ranks(machine, monkeypatch):
     shmpool.enable(size="10MiB")
 
 
+@pytest.mark.parametrize("ranks", ["-1", "-8", "0", "", "many", "1" * 30])
+def test_number_of_ranks_that_makes_no_sense_counts_as_one(machine, monkeypatch, ranks):
+    alone = machine.memory().spare(GIB)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert machine.memory().spare(GIB) == alone
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", " 8 ")
+    assert machine.memory().spare(GIB) < alone
+
+
 def test_growth_and_other_sharing_check_headroom(machine):
     machine.join(2)
     machine.group(GIB, charged=0)

@@ -7,7 +7,6 @@
 
 #include "os/os.h"
 #include "worker_memory/collate_blocks.h"
-#include "worker_memory/heap_blocks.h"
 #include "worker_memory/malloc_cache.h"
 
 namespace shmpool::worker_memory {
@@ -24,14 +23,13 @@ struct Caches {
 
 // Never destroyed: tensors are still freed while the process exits.
 std::atomic<Caches*> the_caches;
-HeapBlocks heap_blocks;
 
 Arena* arena_of(const void* data) {
   Caches* caches = the_caches;
   return caches != nullptr && caches->arena.contains(data) ? &caches->arena : nullptr;
 }
 
-// Loans and heap blocks do, so most of the libraries' own pointers need no search.
+// Loans do, so most of the libraries' own pointers need no search.
 bool starts_a_page(const void* data) {
   return data != nullptr && (std::bit_cast<uintptr_t>(data) & (os::page_size() - 1)) == 0;
 }
@@ -100,17 +98,14 @@ void* allocate(size_t size, Contents contents) noexcept {
   caches->heap.look();
   // What a decoder has just freed can hold the tensors that are made from its output. Otherwise
   // the two caches would each grow to the worker's peak.
-  if (size >= kChunk && !must_be_fresh && caches->arena.must_grow_for(size) &&
-      caches->heap.is_better_for(size)) {
-    if (void* data = heap_blocks.allocate(size, contents)) return data;
-  }
-  return caches->arena.allocate(size, contents);
+  const bool is_for_malloc = size >= kChunk && !must_be_fresh &&
+                             caches->arena.must_grow_for(size) && caches->heap.is_better_for(size);
+  return is_for_malloc ? nullptr : caches->arena.allocate(size, contents);
 }
 
 size_t size_of(const void* data) noexcept {
   if (Arena* arena = arena_of(data)) return arena->size_of(data);
   if (!starts_a_page(data)) return 0;
-  if (const uint64_t size = heap_blocks.size_of(data); size > 0) return size;
   const auto loan = collate_blocks::find(data);
   return loan ? loan->block.bytes().size() : 0;
 }
@@ -120,7 +115,7 @@ bool release(void* data) noexcept {
     arena->free(data);
     return true;
   }
-  return starts_a_page(data) && (heap_blocks.free(data) || collate_blocks::take_back(data));
+  return starts_a_page(data) && collate_blocks::take_back(data);
 }
 
 void move_out(void* data, void* destination, size_t size) noexcept {

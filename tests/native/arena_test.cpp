@@ -12,7 +12,6 @@
 #include "support.h"
 #include "worker_memory/allocator.h"
 #include "worker_memory/collate_blocks.h"
-#include "worker_memory/heap_blocks.h"
 #include "worker_memory/numpy_hook.h"
 
 using namespace shmpool::worker_memory;
@@ -235,20 +234,6 @@ TEST(arena_that_could_not_grow_does_not_try_again_at_each_allocation) {
   CHECK(f.arena.allocate(kSmallest, Contents::kAny) == nullptr);
   f.tend_for(5s);
   f.filled(kSmallest);
-}
-
-TEST(heap_blocks_are_aligned_zeroed_and_told_from_other_pointers) {
-  HeapBlocks blocks;
-  std::vector<Marked> live;
-  while (void* data = blocks.allocate(kMiB, Contents::kZeros)) {
-    live.emplace_back(data, kMiB, live.size() + 1, Contents::kZeros);
-  }
-  CHECK(live.size() == 16 && !blocks.free(live[0].data + 512));
-  for (const Marked& each : live) {
-    CHECK(each.intact() && blocks.size_of(each.data) == kMiB && blocks.free(each.data));
-    CHECK(blocks.size_of(each.data) == 0);
-  }
-  CHECK(blocks.free(blocks.allocate(kMiB, Contents::kAny)));
 }
 
 TEST(arena_keeps_little_more_than_its_peak_when_no_gap_fits) {

@@ -58,18 +58,6 @@ void bind_memory(PoolClass& pool) {
       .def("trim", [](Pool& self) { without_gil([&] { self.trim(); }); })
       .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
       .def("stats", &Pool::stats)
-      .def("count_message",
-           [](Pool& self, uint64_t pooled_bytes, uint64_t pickled_bytes) {
-             ++self.header().messages;
-             self.header().pooled_bytes += pooled_bytes;
-             self.header().pickled_bytes += pickled_bytes;
-           })
-      .def("traffic",
-           [](const Pool& self) {
-             const Header& header = self.header();
-             return std::tuple(header.messages.load(), header.pooled_bytes.load(),
-                               header.pickled_bytes.load());
-           })
       .def("received_bytes", &Pool::received_bytes);
 }
 

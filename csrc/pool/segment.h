@@ -35,7 +35,7 @@ struct PoolOptions {
 // The start of the file. It is fixed when the pool is created.
 struct Layout {
   static constexpr uint64_t kMagic = 0x006c6f6f706d6873;  // "shmpool"
-  static constexpr uint64_t kVersion = 4;                 // rises with any change to the tables
+  static constexpr uint64_t kVersion = 5;                 // rises with any change to the tables
 
   uint64_t magic, version;
   uint64_t pool_id;
@@ -61,7 +61,6 @@ struct Header {
   std::atomic<uint64_t> slabs;  // no slab from here on was ever reserved
   std::atomic<uint64_t> reserved_bytes, peak_used_bytes;
   std::atomic<uint64_t> last_idle_check, rests_until;
-  std::atomic<uint64_t> messages, pooled_bytes, pickled_bytes;  // of pipes, for the log
   uint64_t idle_time;  // nanoseconds after which unused memory above `size` goes back
   uint64_t allocations;
   Owner creator;

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from . import _core, directories, log, shortages
 from .config import Settings
-from .errors import OutOfSharedMemoryError
+from .errors import OutOfSharedMemoryError, amount
 from .interrupts import ignoring
 from .runtime import runtime
 
@@ -44,7 +44,8 @@ def open_sharing_pool() -> _core.Pool | None:
             runtime.sharing_pool = runtime.sharing_pool or _core.Pool.create(
                 runtime.headroom(), _core.Sizes(0, None), False, None, IDLE_SECONDS
             )
-            runtime.made_sharing_pool = True
+            if runtime.wants_log():
+                log.at_exit(_report_sharing_pool, priority=1)
     return runtime.sharing_pool
 
 
@@ -79,6 +80,13 @@ def release_kept_blocks(if_due: bool = False) -> None:
         if is_done():
             _keepers.pop(is_done, None)
     runtime.release_due = began + 20 * (time.monotonic() - began)
+
+
+def _report_sharing_pool() -> None:
+    with ignoring(OSError):
+        if runtime.sharing_pool and (used := runtime.sharing_pool.stats()).allocations:
+            peak = amount(used.peak_used_bytes)
+            log.info(f"queues and shared tensors took {used.allocations} block(s); peak {peak}")
 
 
 def _create_batch_pool(settings: Settings, sizes: _core.Sizes) -> _core.Pool:

@@ -60,7 +60,6 @@ class Runtime:
         self.inherited_slots: list[object] = []
         # Set by the top layer, and called when the choice has changed or a pool has been attached.
         self.on_change: Callable[[], None] = lambda: None
-        self.has_run_a_loader = False
         self.release_due = 0.0  # when kept blocks are next looked at
         self._headrooms: dict[bool, _core.Headroom] = {}
         self._begin_process()
@@ -69,7 +68,7 @@ class Runtime:
     def _begin_process(self) -> None:
         self.worker: WorkerRole | None = None
         self.warned: set[str] = set()
-        self.made_batch_pool = self.made_sharing_pool = False
+        self.made_batch_pool = False
         self.lock = threading.RLock()
 
     def settings(self) -> Settings:

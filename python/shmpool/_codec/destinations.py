@@ -52,7 +52,6 @@ class Channel(Destination):
     pool: _core.Pool
     owner: bytes
     is_socket: bool
-    is_logged: bool
     guard: Any = None  # on the pipes of a task pool, it lets a task fail alone
 
     def has_reader(self) -> bool:

@@ -102,7 +102,6 @@ def _open_session(iterator: Any, arguments: dict[str, Any]) -> LoaderSession | N
         runtime.warn_once("ulimit -f", lambda: "the pool is off, because ulimit -f is under 4 MiB.")
         return None
     runtime.choice.settings = runtime.choice.settings or settings
-    runtime.has_run_a_loader = True
     settings = settings._replace(directory=runtime.batch_directory)
     return LoaderSession(iterator, pool, settings, with_state="worker_state" in arguments)
 

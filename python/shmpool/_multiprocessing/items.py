@@ -60,12 +60,8 @@ def encode(
         if is_long and channel.has_reader() and encoded.place_envelope(channel.pool):
             pooled, pickled = pooled + pickled, 0
         if not pickled or (whole := encoded.whole_pickle(ANY_LENGTH)) is None:
-            if channel.is_logged:
-                channel.pool.count_message(pooled + encoded.shared_bytes, pickled)
             return EncodedItem(encoded, channel.guard and item, pooled)
         encoded = whole
-    if channel.is_logged:
-        channel.pool.count_message(0, len(encoded))
     return channel.guard.wrap(item, encoded, has_blocks=False) if channel.guard else encoded
 
 

@@ -14,7 +14,7 @@ from multiprocessing import connection
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-from .._base import _core, errors, log, pools
+from .._base import _core, pools
 from .._base.descriptors import unread_bytes
 from .._base.errors import OutOfSharedMemoryError
 from .._base.interrupts import ignoring
@@ -54,13 +54,11 @@ def patch_pipe(duplex: bool = True, *, original: Function) -> Any:
     first, second = original(duplex)
     if runtime.choice.queues and (pool := pools.open_sharing_pool()) is not None:
         pools.release_kept_blocks(if_due=True)
-        if (is_logged := runtime.wants_log()) and runtime.made_sharing_pool:
-            log.at_exit(_log_traffic, priority=1)
         with ignoring(*_NO_CHANNEL):
             for reader, writer in ((first, second), (second, first))[: 1 + bool(duplex)]:
                 block = pool.open_channel()
                 setattr(reader, _READING, block)
-                setattr(writer, _WRITING, Channel(pool, pool.owner_of(block), duplex, is_logged))
+                setattr(writer, _WRITING, Channel(pool, pool.owner_of(block), duplex))
     return first, second
 
 
@@ -194,13 +192,3 @@ def _socket_capacity() -> int:
     """A new socket is asked, since wrapping the pipe's own would give it the default time-out."""
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-
-
-def _log_traffic() -> None:
-    """The log's line for a program whose pipes have carried more than a loader's indices."""
-    count, pooled, pickled = runtime.sharing_pool.traffic() if runtime.sharing_pool else (0, 0, 0)
-    if pooled or (count and not runtime.has_run_a_loader):
-        log.info(
-            f"pipes and queues carried {count} message(s): {errors.amount(pooled)} pooled,"
-            f" {errors.amount(pickled)} pickled"
-        )

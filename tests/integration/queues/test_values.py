@@ -333,7 +333,7 @@ def use_only_an_executor():
 def test_log_of_a_program_with_only_queues_ends_with_their_figures():
     _, err = call(use_only_an_executor, env={"SHMPOOL": "1", "SHMPOOL_LOG": "1"})
     [line] = err.splitlines()
-    assert line.startswith("shmpool: pipes and queues carried 4 message(s): 1 MiB pooled, ")
+    assert line == "shmpool: queues and shared tensors took 1 block(s); peak 1 MiB"
 
 
 def pass_values_until_killed(reader, writer, seed):

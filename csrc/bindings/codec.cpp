@@ -2,7 +2,6 @@
 // Locking: the GIL.
 #include "bindings/bindings.h"
 #include "codec/arrays.h"
-#include "codec/pickler.h"
 #include "codec/unpacker.h"
 
 namespace shmpool {
@@ -15,7 +14,7 @@ void describe_types(const py::dict& registered, const py::dict& copyreg, const p
   Types::known = new Types{.registered = registered,
                            .copyreg = copyreg,
                            .plug_ins = plug_ins,
-                           .has_programs_hooks = ClassProperty(has_hooks),
+                           .look_for_hooks = has_hooks,
                            .token = token,
                            .same = same,
                            .make_pickler = make_pickler};

@@ -178,4 +178,8 @@ class Packer : public std::enable_shared_from_this<Packer> {
   Hold envelope_;
 };
 
+// Returns the pickle if it names no view and is shorter than `limit`, and otherwise the packer.
+py::object encode(py::handle item, py::handle destination, const Rules& rules, uint64_t limit,
+                  py::handle wait_for_room);
+
 }  // namespace shmpool

@@ -1,6 +1,8 @@
-#include "codec/pickler.h"
-
+// Pickling an item into a packer. Most messages are short and have no view, and those must cost no
+// more than on stock. So picklers are reused, and their hooks are bare C functions.
+// Locking: the GIL.
 #include "codec/arrays.h"
+#include "codec/packer.h"
 
 namespace shmpool {
 namespace {
@@ -99,7 +101,7 @@ py::object Packer::reduce(py::handle object) {
     return as_view();
   }
 
-  const bool has_hooks = rules_.for_batch && types.has_programs_hooks.of(type);
+  const bool has_hooks = rules_.for_batch && types.has_programs_hooks(type);
   if (has_hooks) before_user_code();
   if (const py::object plug_in = types.plug_in_of(type)) {
     if (py::object reduced = plug_in(self(), object); !reduced.is(declined)) return reduced;

@@ -10,15 +10,16 @@ py::object entry_of(const py::dict& table, PyTypeObject* type) {
 }  // namespace
 
 // CPython gives each state of each class a version of its own, or 0 if it has given none yet.
-bool ClassProperty::of(PyTypeObject* type) {
+bool Types::has_programs_hooks(PyTypeObject* type) {
   constexpr size_t kMostKept = 4096;
-  if (const auto found = by_version_.find(type->tp_version_tag); found != by_version_.end())
+  if (const auto found = hooks_by_version.find(type->tp_version_tag);
+      found != hooks_by_version.end())
     return found->second;
   static_cast<void>(py::hasattr(as_object(type), "__reduce_ex__"));  // a look-up gives it one
   const unsigned version = type->tp_version_tag;
-  const bool answer = is_true(decide_(as_object(type)));
-  if (by_version_.size() >= kMostKept) by_version_.clear();
-  if (version != 0) by_version_[version] = answer;
+  const bool answer = is_true(look_for_hooks(as_object(type)));
+  if (hooks_by_version.size() >= kMostKept) hooks_by_version.clear();
+  if (version != 0) hooks_by_version[version] = answer;
   return answer;
 }
 

@@ -9,18 +9,6 @@
 
 namespace shmpool {
 
-// A property of classes, which a Python function decides. Its answer for a class is kept until that
-// class or one of its bases is changed.
-class ClassProperty {
- public:
-  explicit ClassProperty(py::object decide) : decide_(std::move(decide)) {}
-  bool of(PyTypeObject* type);
-
- private:
-  py::object decide_;
-  std::unordered_map<unsigned, bool> by_version_;
-};
-
 struct Types {
   // Never destroyed, because messages are sent until the interpreter ends.
   static inline Types* known = nullptr;
@@ -29,14 +17,17 @@ struct Types {
   [[nodiscard]] py::object reducer_of(PyTypeObject* type) const;
   // The plug-in that is registered for this type or a base of it, or null.
   [[nodiscard]] py::object plug_in_of(PyTypeObject* type) const;
+  // An answer is kept until that class or one of its bases is changed.
+  bool has_programs_hooks(PyTypeObject* type);
 
   py::dict registered, copyreg, plug_ins;  // each maps a type to a function
-  ClassProperty has_programs_hooks;
+  py::object look_for_hooks;
   py::object token, same;   // what stands for a view in a pickle, and a function to wrap it in
   py::object make_pickler;  // from the hooks write, reducer_override and buffer_callback
   py::int_ default_protocol = py::module_::import("pickle").attr("DEFAULT_PROTOCOL");
   py::object count_weak_references = py::module_::import("weakref").attr("getweakrefcount");
   py::object block_type = py::type::of<BlockObject>();
+  std::unordered_map<unsigned, bool> hooks_by_version{};  // NOLINT(*-redundant-member-init)
 };
 
 // The base of `type` that an extension defines under this name, or null. So the codec knows NumPy's

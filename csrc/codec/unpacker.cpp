@@ -1,27 +1,15 @@
 #include "codec/unpacker.h"
 
 namespace shmpool {
+namespace {
 
-class Unpacker::Table {
- public:
-  explicit Table(std::string_view envelope) : rest_(envelope) {
-    length_ = next();
-    invariant(length_ <= envelope.size(), "an envelope holds its table");
-    rest_.remove_suffix(envelope.size() - length_);
-  }
+int64_t take_number(std::string_view& table) {
+  const auto number = from_bytes<int64_t>(table);
+  table.remove_prefix(sizeof number);
+  return number;
+}
 
-  int64_t next() {
-    const auto number = from_bytes<int64_t>(rest_);
-    rest_.remove_prefix(sizeof number);
-    return number;
-  }
-  [[nodiscard]] bool done() const { return rest_.empty(); }
-  [[nodiscard]] uint64_t length() const { return length_; }
-
- private:
-  std::string_view rest_;
-  uint64_t length_;
-};
+}  // namespace
 
 bool Unpacker::take(std::string_view bytes) {
   const auto [address, handle] = from_bytes<AddressedHandle>(bytes);
@@ -41,10 +29,12 @@ py::tuple Unpacker::open(const py::bytes& envelope, const py::list& dtypes,
     text = {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
     buffer = to_python(blocks_.back());
   }
-  Table table(text);
+  const auto length = from_bytes<int64_t>(text);
+  invariant(std::cmp_less_equal(length, text.size()), "an envelope holds its table");
+  std::string_view table = text.substr(0, length).substr(sizeof length);
   py::list views;
-  while (!table.done()) views.append(next_view(table, dtypes, fallback, as_value));
-  const py::slice pickle(static_cast<py::ssize_t>(table.length()), std::ssize(text), 1);
+  while (!table.empty()) views.append(next_view(table, dtypes, fallback, as_value));
+  const py::slice pickle(length, std::ssize(text), 1);
   return py::make_tuple(views, py::memoryview(buffer)[pickle]);
 }
 
@@ -67,17 +57,17 @@ py::object Unpacker::storage_of(int64_t source, const py::list& fallback) const 
   return Torch::get().storage_type(py::arg("device") = Torch::get().cpu);
 }
 
-py::object Unpacker::next_view(Table& table, const py::list& dtypes, const py::list& fallback,
-                               const py::object& as_value) const {
-  const int64_t source = table.next();
-  const int64_t offset = table.next();
-  const int64_t form = table.next();
-  const int64_t axes = table.next();
+py::object Unpacker::next_view(std::string_view& table, const py::list& dtypes,
+                               const py::list& fallback, const py::object& as_value) const {
+  const int64_t source = take_number(table);
+  const int64_t offset = take_number(table);
+  const int64_t form = take_number(table);
+  const int64_t axes = take_number(table);
   const py::tuple shape(axes);
   const py::tuple strides(axes);
   for (int64_t axis = 0; axis < axes; ++axis) {
-    shape[axis] = table.next();
-    strides[axis] = table.next();
+    shape[axis] = take_number(table);
+    strides[axis] = take_number(table);
   }
   if (form == kBlockForm) return to_python(blocks_.at(source));
   if (form == kValueForm) return as_value(to_python(blocks_.at(source)), shape[0]);

@@ -22,10 +22,8 @@ class Unpacker {
   size_t handles_taken = 0;
 
  private:
-  class Table;
-
   [[nodiscard]] py::object storage_of(int64_t source, const py::list& fallback) const;
-  py::object next_view(Table& table, const py::list& dtypes, const py::list& fallback,
+  py::object next_view(std::string_view& table, const py::list& dtypes, const py::list& fallback,
                        const py::object& as_value) const;
 
   std::vector<Hold> blocks_;

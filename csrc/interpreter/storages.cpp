@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "views/copy.h"
+#include "views/strided.h"
 #include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
@@ -60,10 +60,10 @@ Hold copy_of(Pool& pool, py::handle storage) {
   if (torch.address(storage) == nullptr) return {};
   Hold block = allocate_unless_bounded(pool, torch.size(storage));
   if (!block) return {};
-  const auto bytes = block->bytes();
+  const Strided whole{.offset = 0, .item_size = block->bytes().size(), .axes = {}};
   const std::byte* from = torch.address(storage);
   // Not Tensor.copy_, whose OpenMP hangs in a forked child once the parent has used it.
-  while_copying(bytes.size(), [&] { copy_bytes(bytes.data(), from, bytes.size()); });
+  while_copying(whole.item_size, [&] { whole.gather(from, block->bytes().data()); });
   return block;
 }
 

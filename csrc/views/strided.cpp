@@ -6,7 +6,9 @@
 #include <ranges>
 #include <utility>
 
-#include "views/copy.h"
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace shmpool {
 namespace {
@@ -34,6 +36,19 @@ uint64_t take_run(Axes& axes, uint64_t item_size) {
   return run;
 }
 
+#ifdef __x86_64__
+// The same as memcpy, but past the cache, which saves reading the old bytes first.
+__attribute__((target("avx2"))) void stream(std::byte* into, const std::byte* from, size_t size) {
+  size_t done = 0;
+  for (; size - done >= sizeof(__m256i); done += sizeof(__m256i)) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(into + done),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + done)));
+  }
+  _mm_sfence();  // these stores are not ordered with the one that sends the block
+  std::memcpy(into + done, from + done, size - done);
+}
+#endif
+
 // With a size that is known when compiling, memcpy becomes one load and one store.
 template <size_t kRun>
 void copy_row(const std::byte* from, Strided::Axis row, uint64_t run, std::byte* into,
@@ -45,7 +60,15 @@ void copy_row(const std::byte* from, Strided::Axis row, uint64_t run, std::byte*
 // Copies runs of `run` bytes between two views whose `axes` and `new_axes` have the same sizes.
 void copy_runs(Axes axes, const std::byte* from, uint64_t run, Axes new_axes, std::byte* into) {
   if (axes.empty()) {
-    copy_bytes(into, from, run);
+#ifdef __x86_64__
+    constexpr size_t kLargerThanCaches = 4 << 20;
+    if (run >= kLargerThanCaches && reinterpret_cast<uintptr_t>(into) % sizeof(__m256i) == 0 &&
+        __builtin_cpu_supports("avx2")) {
+      stream(into, from, run);
+      return;
+    }
+#endif
+    std::memcpy(into, from, run);
   } else if (axes.size() == 1) {
     auto* copy = copy_row<0>;
     if (run == 1) copy = copy_row<1>;

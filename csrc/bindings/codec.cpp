@@ -6,21 +6,7 @@
 
 namespace shmpool {
 
-namespace {
-
-void describe_types(const py::dict& registered, const py::dict& copyreg, const py::dict& plug_ins,
-                    const py::object& has_hooks, const py::object& token, const py::object& same,
-                    const py::object& make_pickler) {
-  Types::known = new Types{.registered = registered,
-                           .copyreg = copyreg,
-                           .plug_ins = plug_ins,
-                           .look_for_hooks = has_hooks,
-                           .token = token,
-                           .same = same,
-                           .make_pickler = make_pickler};
-}
-
-void bind_arrays(const py::module_& module) {
+void bind_codec(py::module_& module) {
   py::class_<ArrayForm>(module, "ArrayForm")
       .def_static("of", &ArrayForm::of)
       .def_readonly("ordered", &ArrayForm::ordered)
@@ -28,9 +14,7 @@ void bind_arrays(const py::module_& module) {
       .def_readonly("dtype", &ArrayForm::dtype)
       .def_readonly("strides", &ArrayForm::strides)
       .def_readonly("is_kept", &ArrayForm::is_kept);
-}
 
-void bind_packer(const py::module_& module) {
   py::class_<Packer, std::shared_ptr<Packer>>(module, "Packer")
       .def(py::init<py::handle, const Rules&>())
       .def("add_tensor", &Packer::add_tensor)
@@ -61,9 +45,7 @@ void bind_packer(const py::module_& module) {
       .def_readonly("copied_bytes", &Packer::copied_bytes)
       .def_readonly("shared_bytes", &Packer::shared_bytes)
       .def_readonly("pickled_bytes", &Packer::pickled_bytes);
-}
 
-void bind_unpacker(const py::module_& module) {
   py::class_<Unpacker>(module, "Unpacker")
       .def(py::init())
       .def("take", &Unpacker::take)
@@ -71,20 +53,24 @@ void bind_unpacker(const py::module_& module) {
       .def("let_go", &Unpacker::let_go)
       .def("held_bytes", &Unpacker::held_bytes)
       .def_readonly("handles_taken", &Unpacker::handles_taken);
-}
 
-}  // namespace
-
-void bind_codec(py::module_& module) {
-  bind_arrays(module);
-  bind_packer(module);
-  bind_unpacker(module);
   py::class_<Rules>(module, "Rules")
       .def(py::init<uint64_t, py::object, py::object, py::object, py::object>(),
            py::arg("least_value"), py::arg("pool_for_moves"), py::arg("channel_of") = py::none(),
            py::arg("settle") = py::none(), py::arg("reduce_by_program") = py::none())
       .def_readonly("for_batch", &Rules::for_batch);
-  module.def("describe_types", &describe_types);
+  module.def("describe_types",
+             [](const py::dict& registered, const py::dict& copyreg, const py::dict& plug_ins,
+                const py::object& has_hooks, const py::object& token, const py::object& same,
+                const py::object& make_pickler) {
+               Types::known = new Types{.registered = registered,
+                                        .copyreg = copyreg,
+                                        .plug_ins = plug_ins,
+                                        .look_for_hooks = has_hooks,
+                                        .token = token,
+                                        .same = same,
+                                        .make_pickler = make_pickler};
+             });
   module.def("encode", &encode);
 }
 

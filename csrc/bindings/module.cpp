@@ -11,7 +11,9 @@ namespace {
 // From a shortage's limit, bound, room and request to the exception that the program is to get.
 py::handle word_shortage;
 
-void bind_errors(py::module_& module) {
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
   py::register_exception<StaleHandle>(module, "StaleHandle", PyExc_RuntimeError);
   py::register_exception<ForeignFile>(module, "ForeignFile", PyExc_RuntimeError);
   module.def("word_shortages_with", [](py::object word) { word_shortage = word.release(); });
@@ -27,12 +29,7 @@ void bind_errors(py::module_& module) {
       py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), text));
     }
   });
-}
 
-}  // namespace
-
-PYBIND11_MODULE(_core, module) {
-  bind_errors(module);
   py::class_<os::File>(module, "File").def(py::init(&os::File::adopt)).def("fileno", &os::File::fd);
   module.def("is_full", &os::is_full);
   module.def("has_peer", &os::has_peer);

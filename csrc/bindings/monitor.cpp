@@ -83,23 +83,21 @@ void bind_workers(py::module_& module, PoolClass& pool) {
   module.def("start_housekeeping", &housekeeping::start);
 }
 
-void bind_readings(const py::module_& module) {
-  py::class_<MemberReading>(module, "MemberReading")
-      .def_readonly("pid", &MemberReading::pid)
-      .def_readonly("worker_id", &MemberReading::worker_id)
-      .def_readonly("is_creator", &MemberReading::is_creator)
-      .def_readonly("activity", &MemberReading::activity)
-      .def_readonly("since", &MemberReading::since)
-      .def_readonly("batch", &MemberReading::batch)
-      .def_readonly("held_bytes", &MemberReading::held_bytes);
-  py::class_<PoolReading>(module, "PoolReading")
-      .def_static("take", &PoolReading::take)
-      .def_readonly("for_batches", &PoolReading::for_batches)
-      .def_readonly("max_size", &PoolReading::max_size)
-      .def_readonly("reserved_bytes", &PoolReading::reserved_bytes)
-      .def_readonly("used_bytes", &PoolReading::used_bytes)
-      .def_readonly("peak_used_bytes", &PoolReading::peak_used_bytes)
-      .def_readonly("members", &PoolReading::members);
+py::dict read_pool(int pid, int fd) {
+  using namespace py::literals;
+  const PoolReading pool = PoolReading::take(pid, fd);
+  py::list members;
+  for (const MemberReading& each : pool.members) {
+    members.append(py::dict("pid"_a = each.pid, "worker_id"_a = each.worker_id,
+                            "is_creator"_a = each.is_creator, "activity"_a = each.activity,
+                            "since"_a = each.since, "batch"_a = each.batch,
+                            "held_bytes"_a = each.held_bytes));
+  }
+  const auto most = pool.max_size == os::kUnlimited ? std::nullopt : std::optional(pool.max_size);
+  return py::dict("purpose"_a = pool.for_batches ? "batch" : "sharing", "pid"_a = py::none(),
+                  "reserved_bytes"_a = pool.reserved_bytes, "used_bytes"_a = pool.used_bytes,
+                  "peak_used_bytes"_a = pool.peak_used_bytes, "max_size"_a = most,
+                  "members"_a = members);
 }
 
 }  // namespace
@@ -110,7 +108,7 @@ void bind_monitor(py::module_& module, PoolClass& pool) {
   module.def("answer_stack_requests", &answer_stack_requests);
   module.def("ignore_stack_requests", &ignore_stack_requests);
   pause_housekeeping_at_forks();
-  bind_readings(module);
+  module.def("read_pool", &read_pool);
 }
 
 }  // namespace shmpool

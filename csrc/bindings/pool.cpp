@@ -6,11 +6,21 @@
 #include "worker_memory/collate_blocks.h"
 
 namespace shmpool {
-namespace {
 
 using namespace py::literals;
 
-void bind_lifetime(PoolClass& pool) {
+void bind_pool(py::module_& module) {
+  py::class_<Sizes>(module, "Sizes")
+      .def(py::init<uint64_t, std::optional<uint64_t>, bool>(), "size"_a, "max_size"_a,
+           "is_default"_a = false);
+  py::class_<Stats>(module, "PoolStats")
+      .def_readonly("reserved_bytes", &Stats::reserved_bytes)
+      .def_readonly("used_bytes", &Stats::used_bytes)
+      .def_readonly("peak_used_bytes", &Stats::peak_used_bytes)
+      .def_readonly("live_blocks", &Stats::live_blocks)
+      .def_readonly("allocations", &Stats::allocations);
+
+  PoolClass pool(module, "Pool");
   pool.def_static(
           "create",
           [](const Headroom& headroom, const Sizes& sizes, bool for_batches,
@@ -46,9 +56,7 @@ void bind_lifetime(PoolClass& pool) {
       .def("fileno", [](const Pool& self) { return self.file().fd(); })
       .def("is_open", [](const Pool& self) { return self.file().intact(); })
       .def("address", [](const Pool& self) { return to_bytes(PoolAddress::of(self)); });
-}
 
-void bind_memory(PoolClass& pool) {
   pool.def("allocate",
            [](Pool& self, uint64_t size) {
              return to_python(hold_of(self.allocate(size, while_growing)));
@@ -59,9 +67,7 @@ void bind_memory(PoolClass& pool) {
       .def("max_size", [](const Pool& self) { return self.header().max_size.load(); })
       .def("stats", &Pool::stats)
       .def("received_bytes", &Pool::received_bytes);
-}
 
-void bind_owners(PoolClass& pool) {
   pool.def("open_channel", [](Pool& self) { return to_python(hold_of(self.open_channel())); })
       .def("owner_of",
            [](Pool& self, const BlockObject& channel) {
@@ -88,28 +94,7 @@ void bind_owners(PoolClass& pool) {
         Pool::ProcessSlot slot = self.reserve_slot();
         return py::make_tuple(slot.lock.release(), to_bytes(slot.owner));
       });
-}
 
-void bind_figures(const py::module_& module) {
-  py::class_<Sizes>(module, "Sizes")
-      .def(py::init<uint64_t, std::optional<uint64_t>, bool>(), "size"_a, "max_size"_a,
-           "is_default"_a = false);
-  py::class_<Stats>(module, "PoolStats")
-      .def_readonly("reserved_bytes", &Stats::reserved_bytes)
-      .def_readonly("used_bytes", &Stats::used_bytes)
-      .def_readonly("peak_used_bytes", &Stats::peak_used_bytes)
-      .def_readonly("live_blocks", &Stats::live_blocks)
-      .def_readonly("allocations", &Stats::allocations);
-}
-
-}  // namespace
-
-void bind_pool(py::module_& module) {
-  bind_figures(module);
-  PoolClass pool(module, "Pool");
-  bind_lifetime(pool);
-  bind_memory(pool);
-  bind_owners(pool);
   pool.def("begin_collate", [](Pool& self, uint64_t spare) {
     collate_blocks::begin(self.shared_from_this(), spare);
   });

@@ -119,26 +119,7 @@ def end_collate() -> None: ...
 def start_housekeeping() -> None: ...
 def answer_stack_requests(pool: Pool, member: Member, fd: int, at: int, size: int, /) -> None: ...
 def ignore_stack_requests() -> None: ...
-
-class MemberReading:
-    pid: int
-    worker_id: int
-    is_creator: bool
-    activity: int
-    since: int
-    batch: int
-    held_bytes: int
-
-class PoolReading:
-    for_batches: bool
-    max_size: int
-    reserved_bytes: int
-    used_bytes: int
-    peak_used_bytes: int
-    members: list[MemberReading]
-    @staticmethod
-    def take(pid: int, fd: int, /) -> PoolReading: ...
-
+def read_pool(pid: int, fd: int, /) -> dict[str, Any]: ...
 def lend_tensor(
     pool: Pool, size: int, spare: int, dtype: torch.dtype, /
 ) -> torch.Tensor | None: ...

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -48,11 +48,11 @@ def pool_files(pid: int) -> dict[Identity, int]:
     return found
 
 
-def reading(sightings: list[Sighting]) -> _core.PoolReading | None:
+def reading(sightings: list[Sighting]) -> dict[str, Any] | None:
     """None if all of them have ended. Raises ForeignFile for a pool of another layout."""
     for sighting in sightings:
         with contextlib.suppress(OSError):
-            return _core.PoolReading.take(sighting.pid, sighting.fd)
+            return _core.read_pool(sighting.pid, sighting.fd)
     return None
 
 

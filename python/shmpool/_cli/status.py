@@ -16,8 +16,6 @@ from .jobs import Sighting
 
 Job = dict[str, Any]
 
-_UNLIMITED = 2**64 - 1
-
 
 class NoJobError(Exception):
     """Its text is the one line that the command prints."""
@@ -100,29 +98,19 @@ def render_list(found: list[Job]) -> str:
 def _describe(files: list[list[Sighting]]) -> Job | None:
     pools, processes = [], dict[int, dict[str, Any]]()
     for sightings in files:
-        reading = jobs.reading(sightings)
-        if reading is None:
+        if (pool := jobs.reading(sightings)) is None:
             continue
+        pools.append(pool)
         outside = {jobs.pid_inside(each.pid): each.pid for each in sightings}
-        creator = None
-        for member in reading.members:
-            if (pid := outside.get(member.pid)) is None:
+        for member in pool.pop("members"):
+            if (pid := outside.get(member["pid"])) is None:
                 continue
-            creator = pid if member.is_creator else creator
+            if member["is_creator"]:
+                pool["pid"] = pid
             with contextlib.suppress(psutil.Error):
                 if pid not in processes:
                     processes[pid] = _process(pid)
-                _add_membership(processes[pid], member, reading.for_batches)
-        pools.append(
-            {
-                "purpose": "batch" if reading.for_batches else "sharing",
-                "pid": creator,
-                "reserved_bytes": reading.reserved_bytes,
-                "used_bytes": reading.used_bytes,
-                "peak_used_bytes": reading.peak_used_bytes,
-                "max_size": None if reading.max_size == _UNLIMITED else reading.max_size,
-            }
-        )
+                _add_membership(processes[pid], member, pool["purpose"] == "batch")
     if not processes:
         return None
     listed = sorted(processes.values(), key=lambda each: (each.pop("started"), each["pid"]))
@@ -154,18 +142,18 @@ def _process(pid: int) -> dict[str, Any]:
     }
 
 
-def _add_membership(entry: dict[str, Any], member: _core.MemberReading, for_batches: bool) -> None:
-    entry["held_bytes"] += member.held_bytes
-    if for_batches and member.is_creator:
+def _add_membership(entry: dict[str, Any], member: dict[str, Any], for_batches: bool) -> None:
+    entry["held_bytes"] += member["held_bytes"]
+    if for_batches and member["is_creator"]:
         entry["role"] = "trainer"
-    elif member.worker_id >= 0:
-        has_batch = member.activity > Activity.IDLE
+    elif member["worker_id"] >= 0:
+        has_batch = member["activity"] > Activity.IDLE
         entry.update(
             role="worker",
-            worker_id=member.worker_id,
-            activity=activity.describe(member.activity),
-            seconds=round(max(0, time.monotonic() - member.since / 1e9), 3),
-            batch=member.batch if has_batch else None,
+            worker_id=member["worker_id"],
+            activity=activity.describe(member["activity"]),
+            seconds=round(max(0, time.monotonic() - member["since"] / 1e9), 3),
+            batch=member["batch"] if has_batch else None,
         )
 
 

@@ -1,7 +1,6 @@
 // A packed message as it travels: its pickle, its table and its handles. packer.h gives the format.
 // Locking: the GIL.
 #include <algorithm>
-#include <numeric>
 
 #include "codec/packer.h"
 
@@ -35,14 +34,14 @@ uint64_t Packer::envelope_size() const {
   return (numbers * sizeof(int64_t)) + pickled_bytes;
 }
 
-void Packer::write_table(std::byte* into, std::span<const int64_t> positions) const {
+void Packer::write_table(std::byte* into) const {
   const auto put = [&](auto number) {
     const auto value = static_cast<int64_t>(number);
     std::memcpy(std::exchange(into, into + sizeof value), &value, sizeof value);
   };
   put(envelope_size() - pickled_bytes);
   for (const View& view : views_) {
-    put(view.source >= 0 ? positions[view.source] : view.source);
+    put(view.source);
     put(view.source == kNoBytes ? 0 : view.part.offset);
     put(view.form);
     put(view.part.axes.size());
@@ -70,7 +69,7 @@ void Packer::keep_envelope_in(Hold block) {
 }
 
 py::tuple Packer::commit(const std::function<std::optional<Owner>(Pool&)>& owner_in) {
-  // The blocks of each pool come together, and an envelope's block is the last of all.
+  // Each run of blocks in one pool gets a handle, and an envelope's block is the last of all.
   std::vector<const Block*> blocks;
   blocks.reserve(sources_.size() + 1);
   for (const Source& source : sources_) {
@@ -78,33 +77,21 @@ py::tuple Packer::commit(const std::function<std::optional<Owner>(Pool&)>& owner
     blocks.push_back(source.block.get());
   }
   if (envelope_) blocks.push_back(envelope_.get());
-  std::vector<int64_t> order(blocks.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int64_t source) {
-    const Pool* pool = blocks[source]->pool().get();
-    return std::tuple(pool == blocks.back()->pool().get(), pool, source);
-  });
-  std::vector<int64_t> positions(blocks.size());
-  std::vector<const Block*> sorted;
-  for (const int64_t source : order) {
-    positions[source] = std::ssize(sorted);
-    sorted.push_back(blocks[source]);
-  }
 
   const py::bytes envelope(nullptr, envelope_ ? 0 : envelope_size());
   std::byte* into = envelope_ ? envelope_->bytes().data()
                               : reinterpret_cast<std::byte*>(PyBytes_AsString(envelope.ptr()));
-  write_table(into, positions);
+  write_table(into);
   if (!envelope_) write_pickle(into);
-  py::list pools;
+  py::set pools;
   py::list handles;
-  for (auto first = sorted.begin(); first != sorted.end();) {
+  for (auto first = blocks.begin(); first != blocks.end();) {
     Pool& pool = *(*first)->pool();
     const auto last = std::find_if(
-        first, sorted.end(), [&](const Block* block) { return block->pool().get() != &pool; });
+        first, blocks.end(), [&](const Block* block) { return block->pool().get() != &pool; });
     handles.append(to_bytes(AddressedHandle{.address = PoolAddress::of(pool),
                                             .handle = pool.send({first, last}, owner_in(pool))}));
-    pools.append(pool.shared_from_this());
+    pools.add(pool.shared_from_this());
     first = last;
   }
   return py::make_tuple(pools, handles, envelope);

@@ -82,8 +82,8 @@ class Packer : public std::enable_shared_from_this<Packer> {
   bool redeem_loans();
   // Puts the envelope in a block, or returns false if the pool has no room for it.
   bool place_envelope(Pool& pool);
-  // Returns the pools that the message has blocks in, a handle for each, and the envelope unless it
-  // is in a block.
+  // Returns the pools that the message has blocks in, its handles, and the envelope unless it is in
+  // a block.
   py::tuple commit(const std::function<std::optional<Owner>(Pool&)>& owner_in);
 
   // The pickle, if it names no view and is shorter than `limit`; otherwise None.
@@ -155,7 +155,7 @@ class Packer : public std::enable_shared_from_this<Packer> {
   bool copy(Pool& pool, std::optional<uint64_t> spare, bool with_envelope);
   [[nodiscard]] uint64_t envelope_size() const;
   void keep_envelope_in(Hold block);
-  void write_table(std::byte* into, std::span<const int64_t> positions) const;
+  void write_table(std::byte* into) const;
   void write_pickle(std::byte* into) const;
 
   const Rules& rules_;

@@ -43,7 +43,7 @@ class ChildStart(Destination):
             self._unsent.append(Ticket(reduction.DupFd(file.fd), reduction.DupFd(slot.fd)))
         return self._owners[pool]
 
-    def tickets(self, used: list[_core.Pool]) -> list[Ticket]:
+    def tickets(self, used: set[_core.Pool]) -> list[Ticket]:
         """Each goes with the first message that needs it."""
         tickets, self._unsent = self._unsent, []
         return tickets

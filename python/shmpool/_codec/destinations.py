@@ -37,7 +37,7 @@ class Destination:
     def reader_has(self, pool: _core.Pool) -> bool:
         return False
 
-    def tickets(self, used: list[_core.Pool]) -> list[Ticket]:
+    def tickets(self, used: set[_core.Pool]) -> list[Ticket]:
         """A receiver fetches a pool through /proc, unless setuid has closed that way."""
         lacking = [pool for pool in used if not self.reader_has(pool)]
         if not lacking or _core.is_open_to_its_user():

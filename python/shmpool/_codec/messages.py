@@ -23,7 +23,7 @@ ONE_VIEW = pickle.PROTO + b"\5" + pickle.NEXT_BUFFER + pickle.STOP
 
 
 class Message(NamedTuple):
-    handles: list[bytes]  # one for each pool that it has blocks in
+    handles: list[bytes]  # one for each run of its blocks that lie in one pool
     envelope: bytes  # the table of views and the pickle; empty if they are in the last block
     dtypes: list[Any]
     fallback: list[Any]  # how to rebuild the storages that torch itself shares

@@ -44,7 +44,11 @@ class _Inheritance:
             with ignoring(OutOfSharedMemoryError, OSError):  # it can make a pool of its own
                 child_start.owner_in(pool)
                 address = pool.address()
-        return _inherit, (vars(choice) | {"settings": settings}, child_start.tickets([]), address)
+        return _inherit, (
+            vars(choice) | {"settings": settings},
+            child_start.tickets(set()),
+            address,
+        )
 
 
 def target_of(process: Any) -> str:

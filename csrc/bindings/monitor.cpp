@@ -1,10 +1,9 @@
 // What processes show of themselves, as Python sees it.
 // Locking: every call keeps the GIL.
+#include "interpreter/monitor.h"
+
 #include "bindings/bindings.h"
-#include "interpreter/follower.h"
-#include "interpreter/forks.h"
 #include "interpreter/sample_timer.h"
-#include "interpreter/stacks.h"
 #include "pool/reading.h"
 #include "worker_memory/allocator.h"
 

@@ -1,5 +1,7 @@
-#include "interpreter/follower.h"
-
+// An iterator over a list that shows in a member's entry how far it has got, and times each step.
+// A step through pybind11 or Python would cost as much as reading a small sample.
+// Locking: the GIL.
+#include "interpreter/monitor.h"
 #include "interpreter/sample_timer.h"
 
 namespace shmpool {

@@ -1,8 +1,9 @@
-#include "interpreter/forks.h"
-
+// Keeping the housekeeping thread out of the way of os.fork(). Python 3.12 and later count the
+// process's threads there, and warn if there are two.
+// Locking: the GIL, which is released while the thread ends.
 #include <utility>
 
-#include "os/threads.h"
+#include "interpreter/monitor.h"
 
 namespace shmpool {
 namespace {

@@ -10,7 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "os/threads.h"
+#include "os/os.h"
 
 namespace shmpool {
 

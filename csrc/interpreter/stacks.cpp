@@ -1,10 +1,13 @@
-#include "interpreter/stacks.h"
-
+// A worker's answer to a request for its Python stack. A signal would interrupt the dataset's
+// system calls, and its handler would read other threads' frames while they change. So a thread is
+// started for the purpose, and takes the GIL as any other does.
+// Locking: the GIL. The thread runs no bytecode and no collection, so it keeps the GIL throughout,
+// and no finalizer of the program's runs on it.
 #include <algorithm>
 #include <atomic>
 #include <string>
 
-#include "os/threads.h"
+#include "interpreter/monitor.h"
 
 namespace shmpool {
 namespace {
@@ -61,7 +64,7 @@ void* write_stacks(void* /*unused*/) {
   if (was_collecting) PyGC_Enable();
   PyGILState_Release(gil);
   text.resize(std::min<size_t>(text.size(), target->size - 1));
-  os::write_at(target->file, target->offset, text + '\0');
+  target->file.write_at(target->offset, text + '\0');
   target->member->stack_request = StackRequest::kAnswered;
   return nullptr;
 }

@@ -13,7 +13,6 @@
 
 #include "os/os.h"
 #include "os/pages.h"
-#include "os/symbols.h"
 
 namespace shmpool::os {
 namespace {

@@ -14,7 +14,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <csignal>
 #include <cstdlib>
 #include <ctime>
 #include <random>
@@ -157,6 +156,11 @@ bool File::read_at(uint64_t offset, std::span<std::byte> into) const {
     return pread(fd(), into.data(), into.size(), static_cast<off_t>(offset));
   });
   return std::cmp_equal(count, into.size());
+}
+
+bool File::write_at(uint64_t offset, std::string_view bytes) const {
+  const auto at = static_cast<off_t>(offset);
+  return intact() && pwrite(fd_, bytes.data(), bytes.size(), at) == std::ssize(bytes);
 }
 
 void File::reserve(uint64_t offset, uint64_t size) const {
@@ -339,26 +343,6 @@ bool has_peer(int fd) {
 bool is_full(int fd) {
   pollfd request{.fd = fd, .events = POLLOUT, .revents = 0};
   return uninterrupted([&] { return poll(&request, 1, 0); }) == 0;
-}
-
-int process_id() { return getpid(); }
-
-uint64_t now() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-bool start_thread(void* (*run)(void*)) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread{};
-  const bool started = pthread_create(&thread, nullptr, run, nullptr) == 0;
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (!started) return false;
-  pthread_setname_np(thread, "shmpool-helper");
-  pthread_detach(thread);
-  return true;
 }
 
 }  // namespace shmpool::os

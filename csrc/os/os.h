@@ -49,6 +49,8 @@ class File {
 
   // Returns false if the file ends too soon.
   [[nodiscard]] bool read_at(uint64_t offset, std::span<std::byte> into) const;
+  // Returns false if the descriptor was closed, or if not all of the bytes were written.
+  bool write_at(uint64_t offset, std::string_view bytes) const;
   void reserve(uint64_t offset, uint64_t size) const;
   bool punch(uint64_t offset, uint64_t size) const;
 
@@ -145,10 +147,25 @@ void on_fork(void (*prepare)(), void (*parent)(), void (*child)());
 bool has_peer(int fd);
 // Whether a write to a pipe would wait.
 bool is_full(int fd);
+
+// Defined in threads.cpp.
 int process_id();
-// Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
-uint64_t now();
+int thread_id();
+// Whether the kernel still counts a thread of this process, as it does for a moment after its end.
+bool thread_exists(int id);
 // Starts a detached thread that takes no signals, so that they reach the program's own threads.
 bool start_thread(void* (*run)(void*));
+// Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
+uint64_t now();
+// Nanoseconds on a clock that advances only at the kernel's tick, and is far cheaper than now().
+uint64_t coarse_now();
+uint64_t coarse_tick();
+std::chrono::nanoseconds process_cpu_time();
+std::chrono::nanoseconds thread_cpu_time();
+
+// Defined in symbols.cpp. Null if the library is not loaded or lacks the symbol.
+void* find_symbol(const char* library, const char* name);
+// The size of the exported object that contains `address`, or 0.
+uint64_t symbol_size(const void* address);
 
 }  // namespace shmpool::os

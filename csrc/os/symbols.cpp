@@ -1,7 +1,8 @@
-#include "os/symbols.h"
-
+// What a library that is already loaded exports, so that it can be called without being linked.
 #include <dlfcn.h>
 #include <link.h>
+
+#include "os/os.h"
 
 namespace shmpool::os {
 

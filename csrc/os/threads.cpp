@@ -1,10 +1,11 @@
-#include "os/threads.h"
-
+// The clocks, and the system calls of the threads that shmpool runs beside the program's.
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <ctime>
-#include <utility>
+
+#include "os/os.h"
 
 namespace shmpool::os {
 namespace {
@@ -20,17 +21,26 @@ std::chrono::nanoseconds time_on(clockid_t clock,
 
 std::chrono::nanoseconds process_cpu_time() { return time_on(CLOCK_PROCESS_CPUTIME_ID); }
 std::chrono::nanoseconds thread_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
+uint64_t now() { return time_on(CLOCK_MONOTONIC).count(); }
 uint64_t coarse_now() { return time_on(CLOCK_MONOTONIC_COARSE).count(); }
 uint64_t coarse_tick() { return time_on(CLOCK_MONOTONIC_COARSE, clock_getres).count(); }
 
+int process_id() { return getpid(); }
 int thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
-
 bool thread_exists(int id) { return syscall(SYS_tgkill, getpid(), id, 0) == 0; }
 
-bool write_at(const File& file, uint64_t offset, std::string_view bytes) {
-  if (!file.intact()) return false;
-  const auto count = pwrite(file.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-  return std::cmp_equal(count, bytes.size());
+bool start_thread(void* (*run)(void*)) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  const bool started = pthread_create(&thread, nullptr, run, nullptr) == 0;
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (!started) return false;
+  pthread_setname_np(thread, "shmpool-helper");
+  pthread_detach(thread);
+  return true;
 }
 
 }  // namespace shmpool::os

@@ -8,8 +8,6 @@
 #include <thread>
 #include <vector>
 
-#include "os/threads.h"
-
 namespace shmpool::housekeeping {
 namespace {
 

@@ -4,7 +4,6 @@
 // because no other thread of this process is past the gate.
 #include <chrono>
 #include <map>
-#include <stdexcept>
 #include <utility>
 
 #include "os/errors.h"

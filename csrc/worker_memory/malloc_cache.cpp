@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "os/libc_heap.h"
-#include "os/threads.h"
 
 namespace shmpool::worker_memory {
 namespace {

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "os/symbols.h"
+#include "os/os.h"
 #include "worker_memory/allocator.h"
 
 namespace shmpool::worker_memory {

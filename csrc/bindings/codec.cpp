@@ -7,13 +7,11 @@
 namespace shmpool {
 
 void bind_codec(py::module_& module) {
-  py::class_<ArrayForm>(module, "ArrayForm")
-      .def_static("of", &ArrayForm::of)
-      .def_readonly("ordered", &ArrayForm::ordered)
-      .def_readonly("shape", &ArrayForm::shape)
-      .def_readonly("dtype", &ArrayForm::dtype)
-      .def_readonly("strides", &ArrayForm::strides)
-      .def_readonly("is_kept", &ArrayForm::is_kept);
+  module.def("array_form", [](py::handle array) -> py::object {
+    const auto form = ArrayForm::of(array);
+    if (!form) return py::none();
+    return py::make_tuple(form->ordered, form->dtype, form->strides, form->is_kept);
+  });
 
   py::class_<Packer, std::shared_ptr<Packer>>(module, "Packer")
       .def(py::init<py::handle, const Rules&>())
@@ -26,14 +24,7 @@ void bind_codec(py::module_& module) {
       .def("fill", &Packer::fill)
       .def("redeem_loans", &Packer::redeem_loans)
       .def("place_envelope", &Packer::place_envelope)
-      .def("commit",
-           [](Packer& packer, const py::object& owner_in) {
-             return packer.commit([&](Pool& pool) -> std::optional<Owner> {
-               const py::object owner = owner_in(pool.shared_from_this());
-               if (owner.is_none()) return {};
-               return from_bytes<Owner>(owner.cast<std::string_view>());
-             });
-           })
+      .def("commit", &Packer::commit)
       .def("let_go", &Packer::let_go)
       .def("whole_pickle", &Packer::whole_pickle)
       .def("has_only_values", &Packer::has_only_values)

@@ -10,8 +10,32 @@
 namespace shmpool {
 namespace {
 
-// A member's entry in the header, which stays mapped for as long as the pool does.
-void bind_members(const py::module_& module) {
+void do_workers_chores(bool memory_is_short) {
+  answer_stack_request();
+  worker_memory::release_idle(memory_is_short);
+}
+
+py::dict read_pool(int pid, int fd) {
+  using namespace py::literals;
+  const PoolReading pool = PoolReading::take(pid, fd);
+  py::list members;
+  for (const MemberReading& each : pool.members) {
+    members.append(py::dict("pid"_a = each.pid, "worker_id"_a = each.worker_id,
+                            "is_creator"_a = each.is_creator, "activity"_a = each.activity,
+                            "since"_a = each.since, "batch"_a = each.batch,
+                            "held_bytes"_a = each.held_bytes));
+  }
+  const auto most = pool.max_size == os::kUnlimited ? std::nullopt : std::optional(pool.max_size);
+  return py::dict("purpose"_a = pool.for_batches ? "batch" : "sharing", "pid"_a = py::none(),
+                  "reserved_bytes"_a = pool.reserved_bytes, "used_bytes"_a = pool.used_bytes,
+                  "peak_used_bytes"_a = pool.peak_used_bytes, "max_size"_a = most,
+                  "members"_a = members);
+}
+
+}  // namespace
+
+void bind_monitor(py::module_& module, PoolClass& pool) {
+  // A member's entry in the header stays mapped for as long as the pool does.
   const auto note = [](Member& self, uint64_t activity, int64_t batch) {
     self.position.store(-1, std::memory_order_relaxed);
     self.activity.store(activity, std::memory_order_relaxed);
@@ -42,14 +66,7 @@ void bind_members(const py::module_& module) {
       .def_property(
           "answer", [](const Member& self) { return self.answer.load(); },
           [](Member& self, uint64_t answer) { self.answer = answer; });
-}
 
-void do_workers_chores(bool memory_is_short) {
-  answer_stack_request();
-  worker_memory::release_idle(memory_is_short);
-}
-
-void bind_workers(py::module_& module, PoolClass& pool) {
   const auto member_at = [](Pool& self, Slot slot) -> Member* {
     const bool lives = slot < kMaxProcesses && self.file().byte_is_locked(slot);
     return lives ? &self.header().members[slot] : nullptr;
@@ -61,14 +78,14 @@ void bind_workers(py::module_& module, PoolClass& pool) {
     }
     return nullptr;
   };
-  const auto serve = [](Pool& self, std::string_view trainer, uint64_t loader, int worker_id) {
+  const auto serve = [](Pool& self, Owner trainer, uint64_t loader, int worker_id) {
     const Slot slot = self.this_process().id;
     Member& member = self.header().members[slot];
     member.slot = slot;
     member.worker_id = worker_id;
     member.batch = member.position = -1;
     member.loader = loader;
-    housekeeping::serve(self.shared_from_this(), from_bytes<Owner>(trainer), do_workers_chores);
+    housekeeping::serve(self.shared_from_this(), trainer, do_workers_chores);
     return &member;
   };
   pool.def("member_at", member_at, py::return_value_policy::reference_internal)
@@ -80,34 +97,10 @@ void bind_workers(py::module_& module, PoolClass& pool) {
           [](const Pool& self) { return housekeeping::headroom_cache_of(self).need.load(); },
           [](Pool& self, uint64_t need) { housekeeping::headroom_cache_of(self).need = need; });
   module.def("start_housekeeping", &housekeeping::start);
-}
-
-py::dict read_pool(int pid, int fd) {
-  using namespace py::literals;
-  const PoolReading pool = PoolReading::take(pid, fd);
-  py::list members;
-  for (const MemberReading& each : pool.members) {
-    members.append(py::dict("pid"_a = each.pid, "worker_id"_a = each.worker_id,
-                            "is_creator"_a = each.is_creator, "activity"_a = each.activity,
-                            "since"_a = each.since, "batch"_a = each.batch,
-                            "held_bytes"_a = each.held_bytes));
-  }
-  const auto most = pool.max_size == os::kUnlimited ? std::nullopt : std::optional(pool.max_size);
-  return py::dict("purpose"_a = pool.for_batches ? "batch" : "sharing", "pid"_a = py::none(),
-                  "reserved_bytes"_a = pool.reserved_bytes, "used_bytes"_a = pool.used_bytes,
-                  "peak_used_bytes"_a = pool.peak_used_bytes, "max_size"_a = most,
-                  "members"_a = members);
-}
-
-}  // namespace
-
-void bind_monitor(py::module_& module, PoolClass& pool) {
-  bind_members(module);
-  bind_workers(module, pool);
   module.def("answer_stack_requests", &answer_stack_requests);
   module.def("ignore_stack_requests", &ignore_stack_requests);
-  pause_housekeeping_at_forks();
   module.def("read_pool", &read_pool);
+  pause_housekeeping_at_forks();
 }
 
 }  // namespace shmpool

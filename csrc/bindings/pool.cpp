@@ -69,30 +69,15 @@ void bind_pool(py::module_& module) {
       .def("received_bytes", &Pool::received_bytes);
 
   pool.def("open_channel", [](Pool& self) { return to_python(hold_of(self.open_channel())); })
-      .def("owner_of",
-           [](Pool& self, const BlockObject& channel) {
-             return to_bytes(self.owner_of(*channel.block));
-           })
-      .def("has_reader",
-           [](Pool& self, std::string_view channel) {
-             return has_reader(self, from_bytes<Owner>(channel));
-           })
-      .def("has_unread_messages",
-           [](Pool& self, std::string_view owner) {
-             return self.has_unread_messages(from_bytes<Owner>(owner));
-           })
-      .def("discard_messages",
-           [](Pool& self, std::string_view owner) {
-             self.discard_messages(from_bytes<Owner>(owner));
-           })
-      .def("this_process", [](Pool& self) { return to_bytes(self.this_process()); })
-      .def("process_lives",
-           [](const Pool& self, std::string_view process) {
-             return self.process_lives(from_bytes<Owner>(process));
-           })
+      .def("owner_of", [](Pool& self, const BlockObject& end) { return self.owner_of(*end.block); })
+      .def("has_reader", &has_reader)
+      .def("has_unread_messages", &Pool::has_unread_messages)
+      .def("discard_messages", &Pool::discard_messages)
+      .def("this_process", &Pool::this_process)
+      .def("process_lives", &Pool::process_lives)
       .def("reserve_slot", [](Pool& self) {
         Pool::ProcessSlot slot = self.reserve_slot();
-        return py::make_tuple(slot.lock.release(), to_bytes(slot.owner));
+        return py::make_tuple(slot.lock.release(), slot.owner);
       });
 
   pool.def("begin_collate", [](Pool& self, uint64_t spare) {

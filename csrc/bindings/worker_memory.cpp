@@ -7,7 +7,6 @@
 #include "bindings/bindings.h"
 #include "worker_memory/allocator.h"
 #include "worker_memory/numpy_hook.h"
-#include "worker_memory/torch_hook.h"
 
 using namespace py::literals;
 using namespace shmpool;

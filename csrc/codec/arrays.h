@@ -14,8 +14,7 @@ struct ArrayForm {
   // Nothing if the array is more than its bytes, or is of a class that pickles in its own way.
   static std::optional<ArrayForm> of(py::handle array);
 
-  py::object
-      ordered;  // the array as an exact ndarray, with its axes in the order of its new memory
+  py::object ordered;       // as an exact ndarray, with its axes in the order of its new memory
   py::object shape, dtype;  // as it arrives
   py::tuple strides;
   bool is_kept;  // then it keeps its writable flag, and NumPy's own reducer offers its buffer

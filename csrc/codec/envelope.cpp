@@ -68,7 +68,7 @@ void Packer::keep_envelope_in(Hold block) {
   envelope_ = std::move(block);
 }
 
-py::tuple Packer::commit(const std::function<std::optional<Owner>(Pool&)>& owner_in) {
+py::tuple Packer::commit(const py::object& owner_in) {
   // Each run of blocks in one pool gets a handle, and an envelope's block is the last of all.
   std::vector<const Block*> blocks;
   blocks.reserve(sources_.size() + 1);
@@ -89,8 +89,9 @@ py::tuple Packer::commit(const std::function<std::optional<Owner>(Pool&)>& owner
     Pool& pool = *(*first)->pool();
     const auto last = std::find_if(
         first, blocks.end(), [&](const Block* block) { return block->pool().get() != &pool; });
+    const auto owner = owner_in(pool.shared_from_this()).cast<std::optional<Owner>>();
     handles.append(to_bytes(AddressedHandle{.address = PoolAddress::of(pool),
-                                            .handle = pool.send({first, last}, owner_in(pool))}));
+                                            .handle = pool.send({first, last}, owner)}));
     pools.add(pool.shared_from_this());
     first = last;
   }

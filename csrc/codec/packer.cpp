@@ -130,7 +130,7 @@ bool Packer::add_value(py::handle value) {
   // Stock lets no other thread run while it pickles an array, so this keeps the GIL throughout.
   const py::tuple place = rules_.channel_of(destination);
   auto& pool = place[0].cast<Pool&>();
-  const auto channel = from_bytes<Owner>(place[1].cast<std::string_view>());
+  const auto channel = place[1].cast<Owner>();
   Hold block = has_reader(pool, channel) ? allocate_if_possible(pool, buffer->len) : nullptr;
   if (!block) return false;
   elements_of(*buffer).gather(static_cast<const std::byte*>(buffer->buf), block->bytes().data());

@@ -84,7 +84,7 @@ class Packer : public std::enable_shared_from_this<Packer> {
   bool place_envelope(Pool& pool);
   // Returns the pools that the message has blocks in, its handles, and the envelope unless it is in
   // a block.
-  py::tuple commit(const std::function<std::optional<Owner>(Pool&)>& owner_in);
+  py::tuple commit(const py::object& owner_in);
 
   // The pickle, if it names no view and is shorter than `limit`; otherwise None.
   [[nodiscard]] py::object whole_pickle(uint64_t limit) const;

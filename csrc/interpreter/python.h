@@ -129,3 +129,17 @@ struct AddressedHandle {
 };
 
 }  // namespace shmpool
+
+// Python sees an owner as opaque bytes.
+template <>
+struct py::detail::type_caster<shmpool::Owner> {
+  PYBIND11_TYPE_CASTER(shmpool::Owner, const_name("bytes"));
+
+  bool load(handle bytes, bool /*convert*/) {
+    value = shmpool::from_bytes<shmpool::Owner>(bytes.cast<std::string_view>());
+    return true;
+  }
+  static handle cast(const shmpool::Owner& owner, return_value_policy /*how*/, handle /*parent*/) {
+    return shmpool::to_bytes(owner).release();
+  }
+};

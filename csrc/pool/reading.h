@@ -12,6 +12,7 @@
 namespace shmpool {
 
 struct MemberReading {
+  Slot slot;
   int pid, worker_id;
   bool is_creator;
   uint64_t activity, since;

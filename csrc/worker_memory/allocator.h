@@ -18,6 +18,8 @@ namespace shmpool::worker_memory {
 // a worker too. Throws std::system_error if there are no addresses for an arena; everything else
 // then works without one.
 bool start(const Headroom& headroom, std::optional<uint64_t> cache);
+// In torch_hook.cpp. Returns the reason if the hook stays off. A second call changes nothing.
+std::optional<std::string> hook_torch();
 
 void end_batch() noexcept;
 void give_back() noexcept;

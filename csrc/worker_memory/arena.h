@@ -74,8 +74,8 @@ class Arena {
     bool on_trial;  // it has small pages, in case its owner touches little of it
   };
   struct Period {
-    uint64_t most = 0,
-             fewest = 0;  // chunks in use at once; unusual batches do not count for the most
+    uint64_t most = 0;  // chunks in use at once, but not in an unusual batch
+    uint64_t fewest = 0;
   };
 
   [[nodiscard]] uint64_t offset_of(const void* data) const;

@@ -1,5 +1,7 @@
-#include "worker_memory/torch_hook.h"
-
+// Makes torch take a worker's large tensors from worker_memory::allocate, through
+// c10::SetCPUAllocator. The extension does not link libtorch, so this repeats the layout of two of
+// its classes, and checks them against the loaded library before it relies on them.
+// Locking: calls of hook_torch() must not overlap. The allocator has no state that changes.
 #include <algorithm>
 #include <array>
 #include <new>

@@ -139,15 +139,7 @@ class Rules:
         reduce_by_program: Callable[[Any, Packer, Any], Any] | None = None,
     ) -> None: ...
 
-class ArrayForm:
-    @staticmethod
-    def of(array: Any, /) -> ArrayForm | None: ...
-    ordered: Any
-    shape: tuple[int, ...]
-    dtype: Any
-    strides: tuple[int, ...]
-    is_kept: bool
-
+def array_form(array: Any, /) -> tuple[Any, Any, tuple[int, ...], bool] | None: ...
 def describe_types(
     registered: dict[type, Any],
     copyreg: dict[type, Any],

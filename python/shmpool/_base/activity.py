@@ -2,6 +2,9 @@
 
 import enum
 
+# A worker that the loop is waiting for, and the batch. With no batch, it is to start an epoch.
+Awaited = tuple[int, int | None]
+
 
 class Activity(enum.IntEnum):
     STARTING = 0

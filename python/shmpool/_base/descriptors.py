@@ -12,6 +12,11 @@ from . import _core
 
 # A fork server passes a child at most 251 descriptors. The rest are left for pipes and the like.
 _MOST_FILES_PASSED = 200
+_PARENT_ENDED = (
+    "shmpool could not open a file, because this process's parent has ended. A fork server's child"
+    f" that is given over {_MOST_FILES_PASSED} SharedLists opens the others in its parent, so keep"
+    " the parent alive until the child has started."
+)
 
 
 class Identity(NamedTuple):
@@ -57,7 +62,7 @@ class ReadableFile(Descriptor):
         if os.stat("/proc/self/fd").st_uid != os.geteuid():  # closed to others, as after setuid
             return receive, (resource_sharer.DupFd(self.fd), ReadableFile)
         vars(child).setdefault("shmpool_files", []).append(self)
-        return _fetch, (self.path, Identity.of(self.fd))
+        return fetch, (self.path, Identity.of(self.fd), _PARENT_ENDED)
 
 
 def receive(duplicate: Any, kind: type[Descriptor] = Descriptor) -> Descriptor:
@@ -73,13 +78,9 @@ def reopen(path: str, identity: Identity) -> ReadableFile | None:
     return found if Identity.of(found.fd) == identity else None
 
 
-def _fetch(path: str, identity: Identity) -> ReadableFile:
+def fetch(path: str, identity: Identity, if_gone: str) -> ReadableFile:
     if (found := reopen(path, identity)) is None:
-        raise RuntimeError(
-            f"shmpool could not open {path}, because this process's parent has ended. A fork"
-            f" server's child that is given over {_MOST_FILES_PASSED} SharedLists opens the others"
-            " in its parent, so keep the parent alive until the child has started."
-        )
+        raise RuntimeError(if_gone)
     return found
 
 

@@ -18,10 +18,11 @@ removes itself first is taken for that of the code which it interrupted. And a m
 interrupted between its pickling and its write keeps its blocks until its pipe is closed.
 """
 
+import contextlib
 import functools
 import signal
 import traceback
-from types import CodeType, TracebackType
+from types import CodeType
 from typing import Any
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status of a worker that SIGINT has ended
@@ -34,17 +35,11 @@ def is_interrupt(error: BaseException) -> bool:
     return not passed.isdisjoint(map(_code_of, handlers))
 
 
-class ignoring:
-    """Like ``contextlib.suppress``, but an interrupt gets through."""
+class ignoring(contextlib.suppress):
+    """An interrupt gets through."""
 
-    def __init__(self, *kinds: type[Exception]) -> None:
-        self._kinds = kinds
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
-        return isinstance(error, self._kinds) and not is_interrupt(error)
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        return bool(kind) and super().__exit__(kind, error, trace) and not is_interrupt(error)
 
 
 def _code_of(handler: Any) -> CodeType | None:

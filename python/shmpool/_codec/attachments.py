@@ -1,7 +1,7 @@
 """How a process comes by the pools of others: from its parent, or from a message's sender."""
 
+import contextvars
 import os
-import threading
 from multiprocessing import AuthenticationError, context, reduction
 from typing import Any
 
@@ -26,11 +26,11 @@ class ChildStart(Destination):
         self._unsent: list[Ticket] = []
 
     def __enter__(self) -> "ChildStart":
-        self._outer, _this_thread.start = _this_thread.start, self
+        self._outer = _start.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _this_thread.start = self._outer
+        _start.reset(self._outer)
         self._descriptors.clear()
         self._owners.clear()
 
@@ -49,16 +49,12 @@ class ChildStart(Destination):
         return tickets
 
 
-class _ThisThread(threading.local):
-    start: ChildStart | None = None
-
-
-_this_thread = _ThisThread()
+_start: contextvars.ContextVar[ChildStart | None] = contextvars.ContextVar("start", default=None)
 
 
 def of_this_thread() -> Destination:
     """For a registered reducer, which Python gives no way to tell where its pickle is going."""
-    start = _this_thread.start
+    start = _start.get()
     return start if start and context.get_spawning_popen() is not None else Destination()
 
 

@@ -32,8 +32,9 @@ def is_plain_class(kind: type) -> bool:
 
 
 def has_programs_hooks(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
     # A compiled function, such as those that rebuild a frame, is pickled by its name.
-    if _package_of(kind) in _TABLE_LIBRARIES or kind.__name__ == "cython_function_or_method":
+    if package in _TABLE_LIBRARIES or kind.__name__ == "cython_function_or_method":
         return False
     is_container = any(base.__name__ in _CONTAINERS for base in kind.__mro__)
     hooks = _hooks_of(kind, _HOOKS + _CONTAINER_HOOKS * is_container)
@@ -51,7 +52,3 @@ def is_programs_code(function: object) -> bool:
 
 def _hooks_of(kind: type, names: tuple[str, ...]) -> list[object]:
     return [vars(base)[name] for base in kind.__mro__ for name in names if name in vars(base)]
-
-
-def _package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]

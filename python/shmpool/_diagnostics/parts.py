@@ -29,6 +29,7 @@ class Path(NamedTuple):
     holder: Any
     step: str  # a format for the key
     key: Any
+    reader: Any = None  # for an attribute: the descriptor of its slot, or of the holder's __dict__
 
 
 def walk(
@@ -48,16 +49,16 @@ def walk(
         if id(value) not in seen and not issubclass(type(value), LEAVES):
             seen[id(value)] = value
             if (most := most_items(value)) != 0:
-                items = (each for each in _items(value, most) if id(type(each[2])) not in _ATOMS)
-                parts = itertools.chain(_attributes(value, readers), items)
-                ahead.extend((Path(path, value, step, key), part) for step, key, part in parts)
+                items = (each for each in _items(value, most) if id(type(each[0])) not in _ATOMS)
+                for part, *step in itertools.chain(_attributes(value, readers), items):
+                    ahead.append((Path(path, value, *step), part))
 
 
 def spell(path: Path | None, with_keys: bool = True) -> str:
     """Without keys, the same attribute of each item of a container is spelled the same."""
     steps = []
     while path is not None:
-        path, _, step, key = path
+        path, _, step, key, _ = path
         is_simple = (type(key) is str or type(key) is int) and (
             with_keys or not step.startswith("[")
         )
@@ -72,35 +73,35 @@ def spread(items: Iterable[T], count: int, most: int | None) -> list[T]:
     return list(itertools.islice(items, 0, None, stride))
 
 
-def _items(value: Any, most: int | None) -> Iterator[tuple[str, object, object]]:
+def _items(value: Any, most: int | None) -> Iterator[tuple[Any, ...]]:
+    """Each with the last fields of its path, as in `_attributes`."""
     kind = type(value)
     if issubclass(kind, dict):
         pairs = spread(dict.items(value), dict.__len__(value), most)
-        yield from (("[{!r}]", key, item) for key, item in pairs)
-        yield from ((".keys()", "", key) for key, _ in pairs)
+        yield from ((item, "[{!r}]", key) for key, item in pairs)
+        yield from ((key, ".keys()", "") for key, _ in pairs)
     for base, step in _STEPS.items():
         if issubclass(kind, base):
             pairs = spread(enumerate(base.__iter__(value)), base.__len__(value), most)
-            yield from ((step, *each) for each in pairs)
+            yield from ((item, step, number) for number, item in pairs)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype == object:
-        yield from (
-            (".flat[{}]", *each) for each in spread(enumerate(value.flat), value.size, most)
-        )
+        pairs = spread(enumerate(value.flat), value.size, most)
+        yield from ((item, ".flat[{}]", number) for number, item in pairs)
     pandas: Any = sys.modules.get("pandas")
     if kind is getattr(pandas, "DataFrame", None) or kind is getattr(pandas, "Series", None):
         # Its arrays lie in compiled objects, which have no attributes to walk.
         blocks = getattr(vars(value).get("_mgr"), "blocks", ())
-        yield from ((".values", "", block.values) for block in blocks)
+        yield from ((block.values, ".values", "") for block in blocks)
 
 
-def _attributes(value: object, known: dict[int, Any]) -> Iterator[tuple[str, object, object]]:
+def _attributes(value: object, known: dict[int, Any]) -> Iterator[tuple[Any, ...]]:
     if id(type(value)) not in known:
         known[id(type(value))] = _readers_of(type(value))
     for name, reader in known[id(type(value))]:
         with contextlib.suppress(AttributeError, TypeError):  # It is unset, or another class's.
             part = reader.__get__(value)
             pairs = list(dict.items(part)) if name == "__dict__" else [(name, part)]
-            yield from ((".{}", *pair) for pair in pairs)
+            yield from ((each, ".{}", key, reader) for key, each in pairs)
 
 
 def _readers_of(kind: type) -> list[tuple[str, Any]]:

@@ -13,7 +13,7 @@ import itertools
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch._utils import ExceptionWrapper
 
@@ -29,11 +29,6 @@ from .watchers import WorkerWatcher
 from .worker_config import WorkerConfig
 
 
-class _Packed(NamedTuple):
-    index: int | None  # type: ignore[assignment]
-    packer: _core.Packer
-
-
 class BatchSender:
     def __init__(
         self,
@@ -45,7 +40,7 @@ class BatchSender:
         self._config, self._worker_id = config, worker_id
         self._watcher, self._must_stop = watcher, must_stop
         self._requests = itertools.count(1)
-        self._packed: _Packed | None = None
+        self._packed: tuple[int | None, _core.Packer] | None = None  # with the batch's index
         # Both are set once the worker has started. If that fails, it sends only start_failure.
         self.member: _core.Member
         self.role: WorkerRole
@@ -86,7 +81,7 @@ class BatchSender:
         if isinstance(encoded, bytes):
             self._send(protocol.Sent(index, encoded, 0, self._watcher.figures(0, 0, len(encoded))))
         elif self._fill_or_fail(encoded, index):
-            self._packed = _Packed(index, encoded)
+            self._packed = index, encoded
 
     def flush(self) -> None:
         packed, self._packed = self._packed, None

@@ -11,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._base import _core
+from .._base.activity import Awaited
 from .._base.config import Settings
 from .._base.interrupts import ignoring
 from .._base.runtime import runtime
@@ -20,7 +21,7 @@ from . import protocol, registry, watchers
 from .backpressure import Backpressure
 from .receiver import TICK, BatchReceiver
 from .tasks import TaskQueue
-from .watchers import Awaited, LoaderWatcher
+from .watchers import LoaderWatcher
 from .worker_config import DoneEvent, WorkerConfig
 
 

@@ -13,6 +13,7 @@ from .._base import descriptors, patching, pools
 from .._base.errors import OutOfSharedMemoryError
 from .._base.patching import Function, within
 from .._base.runtime import runtime
+from .._codec.messages import Call
 from .._multiprocessing import processes
 from .._startup import collector, fork_server, generators, snapshot
 from .._startup.arguments import Arguments
@@ -40,7 +41,7 @@ def _around_start(process: Any, early: list[object]) -> Iterator[None]:
     descriptors.keep_pipe_open(arguments["index_queue"])  # the iterator's finalizer writes to it
     arguments.update(data_queue=None, done_event=None)
     method = process._start_method or multiprocessing.get_start_method()
-    early.append(worker.EarlyStart(session.config, session.worker_watcher, worker_id))
+    early.append(Call(worker.start_early, session.config, session.worker_watcher, worker_id))
     try:
         with contextlib.ExitStack() as stack:
             if method == "fork":

@@ -25,16 +25,12 @@ _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloa
 patching.relies_on("loader", *patching.within("multiprocessing.queues:Queue#", "_thread _closed"))
 
 
-class _NotPlain(Exception):
-    pass
-
-
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """It is called for all but built-in values. The loader's own commands may pass."""
         kind = value if type(value) is type else type(value)
         if type(kind) is not type or kind.__module__ not in _WORKER_MODULES:
-            raise _NotPlain
+            raise pickle.PicklingError
         return NotImplemented
 
 
@@ -73,7 +69,7 @@ def _packet_of(task: object) -> bytes | None:
     file = io.BytesIO()
     try:
         _Pickler(file).dump(task)
-    except _NotPlain:
+    except pickle.PicklingError:
         return None
     packet = file.tell().to_bytes(items.FRAME, "big") + file.getvalue()
     return packet if len(packet) <= select.PIPE_BUF else None

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._base import _core
+from .._base.activity import Awaited
 from .worker_config import WorkerConfig
 
 ATTRIBUTE = "_shmpool_watcher"  # in which an iterator keeps its LoaderWatcher
-# A worker that the loop is waiting for, and the batch. With no batch, it is to start an epoch.
-Awaited = tuple[int, int | None]
 
 
 class WorkerWatcher(Protocol):

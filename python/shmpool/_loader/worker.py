@@ -21,24 +21,17 @@ from .watchers import WorkerWatcher
 from .worker_config import WorkerConfig
 
 
-class EarlyStart:
-    """Unpickled before a spawned worker's dataset, which may fail, or outlast the trainer."""
-
-    def __init__(self, config: WorkerConfig, watcher: WorkerWatcher, worker_id: int) -> None:
-        self.config, self.watcher, self.worker_id = config, watcher, worker_id
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        config = self.config
-        self.watcher.load(self.worker_id)
-        # The worker tries again once it can send the error.
-        with ignoring(OSError, RuntimeError):
-            _serve(config, self.watcher, self.worker_id)
-            stock = sys.excepthook
-            # A trainer that dies leaves the dataset's pickle cut short, which is not worth a word.
-            sys.excepthook = lambda *failure: (
-                stock(*failure) if config.pool.process_lives(config.trainer) else None
-            )
+def start_early(config: WorkerConfig, watcher: WorkerWatcher, worker_id: int) -> None:
+    """Runs before a spawned worker unpickles its dataset, which may fail or outlast the trainer."""
+    watcher.load(worker_id)
+    # The worker tries again once it can send the error.
+    with ignoring(OSError, RuntimeError):
+        _serve(config, watcher, worker_id)
+        stock = sys.excepthook
+        # A trainer that dies leaves the dataset's pickle cut short, which is not worth a word.
+        sys.excepthook = lambda *failure: (
+            stock(*failure) if config.pool.process_lives(config.trainer) else None
+        )
 
 
 def _serve(config: WorkerConfig, watcher: WorkerWatcher, worker_id: int) -> _core.Member:

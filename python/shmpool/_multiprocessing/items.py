@@ -51,10 +51,10 @@ def encode(
     item: object, channel: Channel | None, wait_for_room: Callable[[], bool] | None = None
 ) -> bytes | EncodedItem:
     encoded = messages.encode(item, channel or _NOBODY, wait_for_room)
-    if channel is None:
-        return encoded if isinstance(encoded, bytes) else _without_channel(encoded)
     if not isinstance(encoded, bytes):
         encoded.let_go()
+        if channel is None:
+            return EncodedItem(encoded, None, 0)
         pooled, pickled = encoded.copied_bytes, encoded.pickled_bytes
         is_long = pickled >= channel.longest_pickle
         if is_long and channel.has_reader() and encoded.place_envelope(channel.pool):
@@ -62,7 +62,8 @@ def encode(
         if not pickled or (whole := encoded.whole_pickle(ANY_LENGTH)) is None:
             return EncodedItem(encoded, channel.guard and item, pooled)
         encoded = whole
-    return channel.guard.wrap(item, encoded, has_blocks=False) if channel.guard else encoded
+    guard: Any = channel and channel.guard
+    return guard.wrap(item, encoded, has_blocks=False) if guard else encoded
 
 
 def may_replace(pickler: Any) -> bool:
@@ -76,8 +77,3 @@ def may_replace(pickler: Any) -> bool:
         and _IS_STOCK
         and not hasattr(pickler, "reducer_override")
     )
-
-
-def _without_channel(packer: _core.Packer) -> EncodedItem:
-    packer.let_go()
-    return EncodedItem(packer, None, 0)

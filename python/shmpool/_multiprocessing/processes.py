@@ -44,11 +44,8 @@ class _Inheritance:
             with ignoring(OutOfSharedMemoryError, OSError):  # it can make a pool of its own
                 child_start.owner_in(pool)
                 address = pool.address()
-        return _inherit, (
-            vars(choice) | {"settings": settings},
-            child_start.tickets(set()),
-            address,
-        )
+        tickets = child_start.tickets(set())
+        return _inherit, (vars(choice) | {"settings": settings}, tickets, address)
 
 
 def target_of(process: Any) -> str:

@@ -1,7 +1,6 @@
 """`share`, which builds every stand-in before it places any, so that a failure changes nothing."""
 
 import collections
-import contextlib
 import ctypes
 import gc
 import sys
@@ -66,8 +65,7 @@ def share(dataset: T, skip: Iterable[str] = ()) -> T:
 
 def give_memory_back() -> None:
     gc.collect()
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _replace_containers(roots: dict[str, Any], skip: list[str]) -> tuple[list[_Outcome], int]:

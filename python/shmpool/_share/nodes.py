@@ -9,13 +9,15 @@ import io
 import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.multiprocessing import reductions
 
 from .._base import _core
-from .._base.descriptors import Identity, ReadableFile, reopen
+from .._base.descriptors import Identity, ReadableFile, fetch
+from .._codec.messages import Call
 from .._shared_list import file, ranks
 from .._startup import arrays
 from .._startup.arrays import Array
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 _LEAST_MAPPED = 4096
 _ALIGNMENT = 64
+_BUILDER_DIED = "shmpool could not finish once_per_node: the rank that built has died."
 
 
 def once_per_node(build: Callable[[], T], skip: Iterable[str] = ()) -> T:
@@ -82,8 +85,8 @@ class _Pickler(pickle.Pickler):
     ) -> None:
         super().__init__(output, 5, buffer_callback=buffers.append)
         self._offered = offered
-        self._memory: dict[tuple[int, int], _Memory] = {}
-        self._storages: dict[_Memory, _Storage] = {}
+        self._memory: dict[tuple[int, int], Call] = {}
+        self._storages: dict[Call, Call] = {}
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -93,7 +96,7 @@ class _Pickler(pickle.Pickler):
             return value._by_handle()
         if kind is ReadableFile:
             self._offered.append(value)
-            return _reopen, (value.path, Identity.of(value.fd))
+            return fetch, (value.path, Identity.of(value.fd), _BUILDER_DIED)
         if kind is np.ndarray or kind is np.memmap:
             return self._reduce_array(value)
         if kind is torch.TypedStorage:
@@ -119,41 +122,22 @@ class _Pickler(pickle.Pickler):
         if storage.device.type != "cpu" or not storage.nbytes():
             return NotImplemented
         memory = self._memory_at(storage.data_ptr(), storage.nbytes(), storage)
-        once = self._storages.setdefault(memory, _Storage(memory, storage.is_shared()))
-        return _with_dtype, (once, dtype)
+        once = self._storages.setdefault(memory, Call(_load_storage, memory, storage.is_shared()))
+        return reductions.rebuild_typed_storage, (once, dtype)
 
-    def _memory_at(self, start: int, size: int, owner: object) -> "_Memory":
-        return self._memory.setdefault((start, size), _Memory(start, size, owner))
-
-
-class _Memory:
-    """Is loaded as an array of bytes."""
-
-    def __init__(self, start: int, size: int, owner: Any) -> None:
-        self._start, self._size, self._owner = start, size, owner
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        owner = self._owner
-        is_of_a_file = isinstance(owner, np.memmap) and type(cast(object, owner.base)) is mmap.mmap
-        if is_of_a_file and owner.filename and owner.mode != "c":
-            mode = "r" if owner.mode == "r" else "r+"
-            return np.memmap, (owner.filename, "u1", mode, owner.offset, (self._size,))
-        view = (ctypes.c_char * self._size).from_address(self._start)
-        return np.frombuffer, (pickle.PickleBuffer(view), "u1")
+    def _memory_at(self, start: int, size: int, owner: object) -> Call:
+        return self._memory.setdefault((start, size), _as_bytes(start, size, owner))
 
 
-class _Storage(NamedTuple):
-    memory: _Memory
-    is_shared: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load_storage, tuple(self)
-
-
-def _reopen(path: str, identity: Identity) -> ReadableFile:
-    if (found := reopen(path, identity)) is None:
-        raise RuntimeError("shmpool could not finish once_per_node: the rank that built has died.")
-    return found
+def _as_bytes(start: int, size: int, owner: Any) -> Call:
+    """It is loaded as an array of bytes."""
+    is_of_a_file = isinstance(owner, np.memmap) and type(cast(object, owner.base)) is mmap.mmap
+    if is_of_a_file and owner.filename and owner.mode != "c":
+        mode = "r" if owner.mode == "r" else "r+"
+        return Call(np.memmap, owner.filename, "u1", mode, owner.offset, (size,))
+    view: Any = (ctypes.c_char * size).from_address(start)
+    view.owner = owner
+    return Call(np.frombuffer, pickle.PickleBuffer(view), "u1")
 
 
 def _load_storage(memory: Array, is_shared: bool) -> Any:
@@ -162,7 +146,3 @@ def _load_storage(memory: Array, is_shared: bool) -> Any:
     if is_shared or len(memory) < _LEAST_MAPPED:
         storage = storage.clone()
     return storage.share_memory_() if is_shared else storage
-
-
-def _with_dtype(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

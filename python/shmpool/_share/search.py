@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import logging
 import statistics
-import types
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -60,11 +59,11 @@ class Search:
         """Put each second object wherever the walk saw the first."""
         rebuilt: dict[int, Any] = {}  # the latest form of each tuple
         for old, new in replacements:  # it grows
-            for _, holder, step, key in self._references[id(old)]:
-                if step == ".{}" and (slot := _slot_of(holder, key)) is not None:
-                    slot.__set__(holder, new)
-                elif step == ".{}":
-                    dict.__setitem__(_attributes_of(holder), key, new)
+            for _, holder, _, key, reader in self._references[id(old)]:
+                if reader and reader.__name__ == "__dict__":
+                    dict.__setitem__(reader.__get__(holder), key, new)
+                elif reader:
+                    reader.__set__(holder, new)
                 elif issubclass(type(holder), tuple):
                     items = list(rebuilt.get(id(holder), holder))
                     items[key] = new
@@ -124,9 +123,9 @@ class Search:
 
     def _can_replace(self, value: object) -> bool:
         """A tuple that holds it is replaced in turn."""
-        for _, holder, step, key in self._references[id(value)]:
-            if step == ".{}":
-                fits = _slot_of(holder, key) is not None or key in _attributes_of(holder)
+        for _, holder, step, _, reader in self._references[id(value)]:
+            if reader:  # a compiled class's own field may take only the type that it has
+                fits = reader.__name__ == "__dict__" or "__slots__" in vars(reader.__objclass__)
             elif step == "[{}]" and issubclass(type(holder), tuple):
                 is_bare = type(holder) is tuple or hasattr(type(holder), "_fields")
                 fits = is_bare and self._can_replace(holder)
@@ -135,21 +134,6 @@ class Search:
             if not fits:
                 return False
         return id(value) not in self._pinned
-
-
-def _slot_of(holder: object, name: str) -> Any:
-    """The descriptor of an attribute that a class lists in its ``__slots__``, or None."""
-    for kind in type(holder).__mro__:
-        if "__slots__" in vars(kind) and type(vars(kind).get(name)) is types.MemberDescriptorType:
-            return vars(kind)[name]
-    return None
-
-
-def _attributes_of(holder: object) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(holder, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
 
 
 def _is_named(path: parts.Path, name: str) -> bool:

@@ -32,6 +32,7 @@ class StandIn:
     _store: Store
     _name: str  # as `skip` would give it
     _made_from: tuple[Any, ...]
+    copy: Callable[[], Any]  # an ordinary container with the same items
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """For programs that call ``type(container)(items)``."""
@@ -39,9 +40,6 @@ class StandIn:
 
     if not TYPE_CHECKING:
         __class__ = property(operator.attrgetter("_kind"))
-
-    def copy(self) -> Any:
-        raise NotImplementedError
 
     def _by_handle(self) -> Any:
         """In a batch or on a queue it goes by value, as before, and so outlives its sender."""

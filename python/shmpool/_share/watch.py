@@ -6,6 +6,7 @@ It watches its first reads, the first of each loop over a container, and then on
 
 import collections
 import contextlib
+import json
 import os
 import weakref
 from typing import NamedTuple
@@ -33,33 +34,29 @@ class Watch:
 
     def __init__(self, file: ReadableFile) -> None:
         self._file = file
-        self._kept = collections.deque[_Read]()
+        self.kept = collections.deque[_Read]()
         self.begin()
         _all.add(self)
 
     def begin(self) -> None:
         self.unwatched, self._first_reads = 0, _FIRST_READS
-        self._kept.clear()
+        self.kept.clear()
 
     def note(self, item: object, name: str) -> None:
         self._first_reads -= 1
         self.unwatched = 0 if self._first_reads > 0 else _BETWEEN_READS
         with contextlib.suppress(IndexError):  # none is kept
-            self._check(self._kept[-1])
-            if len(self._kept) >= _MOST_KEPT:
-                self._check(self._kept.popleft())
+            self.check(self.kept[-1])
+            if len(self.kept) >= _MOST_KEPT:
+                self.check(self.kept.popleft())
         if type(item) not in _IMMUTABLE:
-            self._kept.append(_Read(item, _digest(item), name))
+            self.kept.append(_Read(item, _digest(item), name))
             log.at_exit(_check_all)
 
-    def check(self) -> None:
-        for read in self._kept.copy():
-            self._check(read)
-
-    def _check(self, read: _Read) -> None:
+    def check(self, read: _Read) -> None:
         if _digest(read.item) == read.digest:
             return
-        self._kept.clear()
+        self.kept.clear()
         # A trainer and its workers have the descriptor's position in common, and nothing reads it.
         with ignoring(OSError):
             if os.lseek(self._file.fd, 1, os.SEEK_CUR) == 1:
@@ -69,14 +66,8 @@ class Watch:
 def way_out(name: str) -> str:
     if not name:
         return "To keep it as it was, do not pass it to shmpool.share, and unset SHMPOOL_SHARE."
-    return (
-        f"To keep it as it was, call shmpool.share(dataset, skip=[{_quoted(name)}]), and unset"
-        " SHMPOOL_SHARE if that is set."
-    )
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '\\"') + '"'
+    call = f"shmpool.share(dataset, skip={json.dumps([name], ensure_ascii=False)})"
+    return f"To keep it as it was, call {call}, and unset SHMPOOL_SHARE if that is set."
 
 
 def _words(name: str) -> str:
@@ -95,7 +86,8 @@ def _digest(item: object) -> int | None:
 
 def _check_all() -> None:
     for watch in list(_all):
-        watch.check()
+        for read in watch.kept.copy():
+            watch.check(read)
 
 
 def _begin_all() -> None:

@@ -117,13 +117,11 @@ class SharedDict(file.Container, Mapping[K, V_co]):
 class Items(ItemsView[K, V_co]):
     """The inherited test would take a missing key's default for its value."""
 
-    def __init__(self, shared: Mapping[K, V_co]) -> None:
-        super().__init__(shared)
-        self._shared = shared
+    _mapping: Mapping[K, V_co]
 
     def __contains__(self, item: Any) -> bool:
         is_pair = isinstance(item, tuple) and len(item) == 2
-        return is_pair and item[0] in self._shared and super().__contains__(item)
+        return is_pair and item[0] in self._mapping and super().__contains__(item)
 
 
 def _records_of(source: Any) -> Iterator[bytes]:

@@ -34,11 +34,10 @@ class DatasetArray(NamedTuple):
 def describe(array: Array) -> DatasetArray | None:
     """None if the array is to stay in the pickle."""
     exact = np.ndarray.view(array, np.ndarray)
-    form = _core.ArrayForm.of(array) if exact.nbytes >= _LEAST_SHARED else None
-    if form is None:
+    if exact.nbytes < _LEAST_SHARED or (form := _core.array_form(array)) is None:
         return None
-    writable = exact.flags.writeable or not form.is_kept
-    return DatasetArray(exact, form.ordered, form.dtype, form.strides, writable)
+    ordered, dtype, strides, is_kept = form
+    return DatasetArray(exact, ordered, dtype, strides, exact.flags.writeable or not is_kept)
 
 
 def rebuild(

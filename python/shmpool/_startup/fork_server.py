@@ -4,6 +4,7 @@ The program's own server is never changed, so the program's other children start
 """
 
 import contextlib
+import contextvars
 import gc
 import importlib
 import json
@@ -65,27 +66,23 @@ class _Servers:
             del os.environ[_VARIABLE]
 
 
-class _Request(threading.local):
-    """The server that this thread is about to ask for a worker."""
-
-    server: Any = None
-
-
-_servers, _request = _Servers(), _Request()
+_servers = _Servers()
+# The server that this thread is about to ask for a worker.
+_to_ask: contextvars.ContextVar[Any] = contextvars.ContextVar("server", default=None)
 os.register_at_fork(after_in_child=_servers.reset)
 
 
 @contextlib.contextmanager
 def starting_a_worker() -> Iterator[None]:
-    _request.server = _servers.for_workers()
+    _to_ask.set(_servers.for_workers())
     try:
         yield
     except (ConnectionResetError, ConnectionRefusedError, EOFError) as error:
-        if _request.server is not None:  # it has not been asked, so this is the pickling's error
+        if _to_ask.get() is not None:  # it has not been asked, so this is the pickling's error
             raise
         raise RuntimeError(start_errors.SERVER_ENDED) from error
     finally:
-        _request.server = None
+        _to_ask.set(None)
 
 
 @patch(
@@ -96,7 +93,8 @@ def starting_a_worker() -> Iterator[None]:
 )
 def patch_connect(fds: list[int], *, original: Function) -> Any:
     """Asks the loaders' own fork server for a worker, and the program's for any other child."""
-    server, _request.server = _request.server, None
+    server = _to_ask.get()
+    _to_ask.set(None)
     return original(fds) if server is None else server.connect_to_new_process(fds)
 
 

@@ -88,7 +88,8 @@ def _reduce_to_ordinary(tensor: torch.Tensor, may_copy: bool) -> Any:
     """NotImplemented leaves it to torch, which ends in raw storages."""
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
-        return NotImplemented if _has_reducer(kind) else _reduce_subclass(tensor)
+        has_reducer = kind in REGISTERED or kind in copyreg.dispatch_table
+        return NotImplemented if has_reducer else _reduce_subclass(tensor)
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return NotImplemented
     if not tensor.is_leaf:
@@ -101,10 +102,6 @@ def _reduce_to_ordinary(tensor: torch.Tensor, may_copy: bool) -> Any:
         ordinary = ordinary.resolve_conj().resolve_neg()
     is_conj, is_neg = ordinary.is_conj(), ordinary.is_neg()
     return _leaf, (kind, _flip(ordinary, is_conj, is_neg), is_conj, is_neg, tensor.requires_grad)
-
-
-def _has_reducer(kind: type) -> bool:
-    return kind in REGISTERED or kind in copyreg.dispatch_table
 
 
 def _flip(tensor: torch.Tensor, conjugate: bool, negate: bool) -> torch.Tensor:

@@ -5,7 +5,6 @@ A storage that no pool can take falls back to torch's own way, with a file for e
 
 import ctypes
 import shutil
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -21,12 +20,6 @@ Storage = torch.UntypedStorage
 _LIFT_LIMITS = "raise ulimit -f and ulimit -v"
 _STORAGE = "torch:UntypedStorage."
 _CPU = torch.device("cpu")
-
-
-def view_of(
-    storage: Storage, dtype: torch.dtype, start: int, shape: Sequence[int], strides: Sequence[int]
-) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, start, shape, strides)
 
 
 def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -56,7 +49,8 @@ def empty(*size: Any, **options: Any) -> torch.Tensor:
     options["device"] = "meta"
     like = torch.empty(*size, **options)
     storage = for_a_batch(like.nbytes).untyped_storage()
-    tensor = view_of(storage, like.dtype, 0, like.shape, like.stride())
+    tensor = torch.empty(0, dtype=like.dtype, device=_CPU)
+    tensor.set_(storage, 0, like.shape, like.stride())
     return tensor.requires_grad_(like.requires_grad)
 
 

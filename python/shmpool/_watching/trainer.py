@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from .._base.activity import Awaited
 from .._base.patching import Function, patch
 from .._diagnostics.epochs import trace
 from .._diagnostics.epochs.account import Epochs
@@ -16,7 +17,7 @@ from .._diagnostics.failures.samples import LatestTasks
 from .._diagnostics.failures.workers import WorkerGroup
 from .._loader import registry, watchers
 from .._loader.iterators import BASE
-from .._loader.watchers import ATTRIBUTE, Awaited
+from .._loader.watchers import ATTRIBUTE
 from .._loader.worker_config import WorkerConfig
 from .._startup import start_errors
 from .worker import WorkerWatch

@@ -30,14 +30,12 @@ class WorkerWatch:
             self._stacks.capture(worker_id)
             self._stacks.answer_requests(worker_id, config.pool, member)
         self._meter = WorkerMeter(member, config.settings, config.workers)
+        self.switch, self.figures = self._meter.switch, self._meter.totals
         self._with_state = config.with_state
 
     def begin_reading(self, dataset: object) -> None:
         self._names_samples = not isinstance(dataset, IterableDataset)
         self._follows_samples = not self._names_samples or _reads_in_turn(dataset)
-
-    def switch(self, activity: int) -> None:
-        self._meter.switch(activity)
 
     def begin_task(self, task: Any) -> Any:
         if type(task) is tuple:
@@ -60,9 +58,6 @@ class WorkerWatch:
         # It is known by its name, since libraries reload torch's module of workers.
         elif type(batch).__name__ == "_IterableDatasetStopIteration":
             self._meter.has_run_out = True
-
-    def figures(self, uncopied_bytes: int, copied_bytes: int, pickled_bytes: int) -> Any:
-        return self._meter.totals(uncopied_bytes, copied_bytes, pickled_bytes)
 
     def end(self) -> None:
         _core.ignore_stack_requests()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import shmpool
 from forked import FORK, Warnings, in_fork
 from shmpool._base import config
-from shmpool._diagnostics.epochs import trace_file
+from shmpool._diagnostics.epochs import account, trace_file
 from support import MIB, Numbered, call, check, check_epoch, items, loader
 
 pytestmark = pytest.mark.usefixtures("no_pool_yet")
@@ -241,3 +241,16 @@ def test_path_is_read_as_people_type_it(typed, meant, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SHMPOOL_TRACE", typed)
     assert config.read().trace == (meant and str(tmp_path / meant))
+
+
+def test_trace_and_advice_follow_the_loaders_own_pool_when_another_is_started(path, tmp_path):
+    shmpool.enable(max_size="20MiB")
+    batches = forked(Numbered(16, 3 * MIB), persistent_workers=True)
+    epoch = iter(batches)
+    shmpool.enable(directory=tmp_path)
+    for batch in epoch:
+        assert check(batch)
+        time.sleep(0.05)
+    used = [each["args"]["used MiB"] for each in json.loads(path.read_text()) if each["ph"] == "C"]
+    assert max(used) >= 6
+    assert account._latest[id(batches)].figures().need > 20 * MIB

@@ -440,3 +440,23 @@ def share_on_the_gpu():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensor_keeps_torchs_ipc():
     call(share_on_the_gpu, env={"SHMPOOL": "1"})
+
+
+@moves_in_place
+def test_message_whose_blocks_alternate_between_two_pools_arrives_whole(pool):
+    samples = items(lambda number: torch.full((64,), float(number)), 100, num_workers=1)
+    from_loader = list(samples)
+    shared = [torch.full((64,), -1.0 - number).share_memory_() for number in range(100)]
+    assert shmpool.stats().live_blocks >= 100 and shmpool.stats().shared_live_blocks >= 100
+    expected = [each.clone() for each in (*from_loader, *shared)]
+    queue = FORK.SimpleQueue()
+
+    def add_one_to_each():
+        for pair in queue.get():
+            for each in pair:
+                each.add_(1)
+
+    with running(add_one_to_each):
+        queue.put(list(zip(from_loader, shared, strict=True)))
+    for each, before in zip((*from_loader, *shared), expected, strict=True):
+        assert torch.equal(each, before + 1)

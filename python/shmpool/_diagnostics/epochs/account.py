@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from ..._base import log
+from ..._base import _core, log
 from ..._base.runtime import runtime
 from ..activity import WorkerTotals
 from . import advice, epoch_log, trace
@@ -56,6 +56,7 @@ class Epochs:
         self._is_logged = not runtime.in_worker and runtime.wants_log()
         self._trace_path = None if runtime.in_worker else trace.path()
         self._trace: trace.EpochTrace | None = None
+        self.pool: Callable[[], _core.Pool | None] = lambda: None  # a weak reference
         self._count, self._has_ended = 0, True
         self.begin(began)
         if self._workers == 0 and self in _running:
@@ -154,7 +155,7 @@ class Epochs:
             sampler_seconds=min(self._sampler, self._waited),
             first_batch_seconds=self._first_batch,
         )
-        need = runtime.batch_pool.need if runtime.batch_pool else 0
+        need = pool.need if (pool := self.pool()) else 0
         figures = Figures(report, self._name, self._is_persistent, self._is_stream, need)
         figures.first_wait_seconds, figures.receiving_seconds = self._first_wait, self._receiving
         figures.trainer_cpu_seconds = seconds * self._cores_used()
@@ -173,7 +174,7 @@ class Epochs:
         if now >= self._report_due and self._batches > 0:
             self._report_due = now + (now - self._began)
             epoch_log.write(self.figures(), is_running=True)
-        trace_due = math.inf if self._trace is None else self._trace.do_chores(now)
+        trace_due = math.inf if self._trace is None else self._trace.do_chores(now, self.pool())
         self._chores_due = min(self._report_due, trace_due)
 
     def _cores_used(self) -> float:

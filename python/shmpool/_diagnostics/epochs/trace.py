@@ -6,13 +6,12 @@ thread writes them a few times a second, so the trace needs no thread of its own
 
 import collections
 import itertools
-import json
 import os
 import threading
 from time import monotonic
 from typing import Any
 
-from ..._base import config, log
+from ..._base import _core, config, log
 from ..._base.interrupts import ignoring
 from ..._base.runtime import runtime
 from ..activity import Timeline
@@ -51,13 +50,13 @@ class _Trace:
         if self.pending and self._is_writing.acquire(blocking=False):
             try:
                 taken = [self.pending.popleft() for _ in range(len(self.pending))]
-                self.file.append([json.dumps(each, separators=(",", ":")) for each in taken])
+                self.file.append(taken)
             finally:
                 self._is_writing.release()
 
     def _name(self, kind: str, track: int, name: str) -> None:
         event = {"ph": "M", "pid": _PID, "tid": track, "name": kind, "args": {"name": name}}
-        self.file.headers.append(json.dumps(event))
+        self.file.headers.append(event)
         self.pending.append(event)
 
 
@@ -96,12 +95,12 @@ class EpochTrace:
                 self._add(track, name, began, began + took, details)
                 began, details = began + took, {"batch": batch}
 
-    def do_chores(self, now: float) -> float:
+    def do_chores(self, now: float, pool: _core.Pool | None) -> float:
         """Returns when they are next due."""
-        trace, pool = self._trace, runtime.batch_pool
+        trace = self._trace
         if now >= trace.pool_due:
             trace.pool_due = now + _POOL_INTERVAL
-            if self._workers and pool is not None:
+            if pool is not None:
                 with ignoring(OSError):
                     event = {"ph": "C", "pid": _PID, "name": "pool", "ts": int(now * 1e6)}
                     used = round(pool.stats().used_bytes / 2**20, 3)
@@ -133,7 +132,7 @@ def path() -> str | None:
 def begin_epoch(path: str, name: str, workers: int, began: float) -> EpochTrace | None:
     """Returns None if the file cannot be written."""
     trace = _traces.get(path) or _traces.setdefault(path, _Trace(path))
-    return EpochTrace(trace, name, workers, began) if trace.file.is_open() else None
+    return EpochTrace(trace, name, workers, began) if trace.file.descriptor else None
 
 
 def flush() -> None:
@@ -143,7 +142,7 @@ def flush() -> None:
 
 def _forget_traces() -> None:
     for trace in _traces.values():
-        trace.file.close()
+        trace.file.descriptor = None
     _traces.clear()
 
 

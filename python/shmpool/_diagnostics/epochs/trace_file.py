@@ -2,8 +2,10 @@
 
 import errno
 import fcntl
+import json
 import multiprocessing
 import os
+from typing import Any
 
 from ..._base import log
 from ..._base.descriptors import Descriptor
@@ -19,8 +21,8 @@ class TraceFile:
     """A failure gets one warning, and closes the file for good."""
 
     def __init__(self, path: str) -> None:
-        self.headers: list[str] = []  # the events that each file needs, which name the tracks
-        self._file: Descriptor | None = None
+        self.headers: list[Any] = []  # the events that each file needs, which name the tracks
+        self.descriptor: Descriptor | None = None
         rank = log.rank()
         is_child = os.getpid() != _FIRST_PID or multiprocessing.parent_process() is not None
         own = _tagged(path, f"pid{os.getpid()}")
@@ -36,22 +38,17 @@ class TraceFile:
         except OSError as error:
             self._give_up(error)
 
-    def is_open(self) -> bool:
-        return self._file is not None
-
-    def append(self, events: list[str]) -> None:
+    def append(self, events: list[Any]) -> None:
         try:
-            if self._file is not None and os.fstat(self._file.fd).st_size >= LARGEST:
+            if self.descriptor is not None and os.fstat(self.descriptor.fd).st_size >= LARGEST:
                 os.replace(self._path, f"{self._path}.1")
                 self._open()
                 events = self.headers + events
-            if self._file is not None:
-                _append(self._file.fd, ",\n".join(events).encode())
+            if self.descriptor is not None:
+                lines = (json.dumps(each, separators=(",", ":")) for each in events)
+                _append(self.descriptor.fd, ",\n".join(lines).encode())
         except OSError as error:
             self._give_up(error)
-
-    def close(self) -> None:
-        self._file = None
 
     def _open(self) -> None:
         # Without O_NONBLOCK, a FIFO that nobody reads would hang the job.
@@ -63,13 +60,13 @@ class TraceFile:
                 raise
         os.ftruncate(file.fd, 0)
         _write(file.fd, b"[" + _END, 0)
-        self._file = file
+        self.descriptor = file
 
     def _give_up(self, error: OSError) -> None:
         if is_interrupt(error):
             raise error
-        fate = "The trace ends here" if self.is_open() else "There is no trace"
-        self.close()
+        fate = "The trace ends here" if self.descriptor else "There is no trace"
+        self.descriptor = None
         log.logger.warning(
             "%s: cannot write the trace to %r: %s. %s, and the job goes on. Set SHMPOOL_TRACE to"
             " a file of its own, in a folder that exists, can be written and has room.",

@@ -3,13 +3,13 @@
 So nothing interrupts the dataset, an idle worker costs nothing, and the trainer opens no file.
 """
 
+import dataclasses
 import marshal
 import mmap
 import os
 import resource
 import threading
 import time
-from typing import NamedTuple
 
 from ..._base.config import Settings
 from ..._base.interrupts import ignoring
@@ -24,7 +24,8 @@ _LONGEST_STEP = 0.0005  # seconds
 _LONGEST_PAUSE = 1000 * _MILLISECOND  # under gVisor a step is slow, and a leak must still show
 
 
-class Vitals(NamedTuple):
+@dataclasses.dataclass
+class Vitals:
     """Times are in seconds, since the epoch's first sample."""
 
     user_cpu: float = 0
@@ -74,7 +75,8 @@ class VitalsReader:
         self._threads_before = _schedules() if self._reads_cores and has_run else {}
         self._waits = {}
         self._throttled_before = self._quota.throttled_ns() if self._quota else 0
-        self._vitals = self._vitals._replace(span=0, core_wait=0, throttled=0, threads=1)
+        vitals = self._vitals
+        vitals.span, vitals.core_wait, vitals.throttled, vitals.threads = 0, 0, 0, 1
 
     def read(self, now: int, busy: int) -> None:
         self.due = busy + 8 * _MILLISECOND
@@ -95,12 +97,11 @@ class VitalsReader:
             if now >= self._memory_due:
                 self._touched = touched
                 self._read_memory(now)
-        self._vitals = self._vitals._replace(
-            user_cpu=used.ru_utime - self._cpu_before[0],
-            system_cpu=used.ru_stime - self._cpu_before[1],
-            private_bytes=self._private(used.ru_minflt, used.ru_maxrss),
-        )
-        self.packed = marshal.dumps(tuple(self._vitals))
+        vitals = self._vitals
+        vitals.user_cpu = used.ru_utime - self._cpu_before[0]
+        vitals.system_cpu = used.ru_stime - self._cpu_before[1]
+        vitals.private_bytes = self._private(used.ru_minflt, used.ru_maxrss)
+        self.packed = marshal.dumps(tuple(vars(vitals).values()))
 
     def _private(self, faults: int, peak_kib: int) -> int:
         if (private := self._memory.bytes) is not None:
@@ -112,25 +113,19 @@ class VitalsReader:
             self._quota = cores.Quota()
             self._throttled_before = self._quota.throttled_ns()
         own = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
-        threads = 1
+        vitals, threads = self._vitals, 1
         for thread, (ran, waited) in _schedules().items():
             ran_before, waited_before = self._threads_before.get(thread, (0, 0))
             self._waits[thread] = waited - waited_before
             is_busy = ran - ran_before + self._waits[thread] > (now - self._began) / 10
             threads += is_busy and thread not in own
-        remedies = self._vitals.thread_remedies
-        if threads > self._vitals.threads == 1:
-            remedies = cores.thread_remedies()
-        self._vitals = self._vitals._replace(
-            span=(now - self._began) / 1e9,
-            core_wait=sum(self._waits.values()) / 1e9,
-            cpus=tuple(os.sched_getaffinity(0)),
-            threads=threads,
-            thread_remedies=remedies,
-        )
-        if self._quota is not None and self._quota.cores:
-            throttled = (self._quota.throttled_ns() - self._throttled_before) / 1e9
-            self._vitals = self._vitals._replace(quota=self._quota.cores, throttled=throttled)
+        if threads > vitals.threads == 1:
+            vitals.thread_remedies = cores.thread_remedies()
+        vitals.span, vitals.core_wait = (now - self._began) / 1e9, sum(self._waits.values()) / 1e9
+        vitals.cpus, vitals.threads = tuple(os.sched_getaffinity(0)), threads
+        if self._quota is not None:
+            vitals.quota = self._quota.cores
+            vitals.throttled = (self._quota.throttled_ns() - self._throttled_before) / 1e9
 
     def _read_memory(self, now: int) -> None:
         """Each call takes one short step, so that no batch is held up for long."""

@@ -101,5 +101,5 @@ def _explain_kill(name: str, before: int | None, pids: list[int], dataset: objec
     return (
         f"{name} ran out of memory: it got SIGKILL, and the {whose} oom_kill count rose by"
         f" {kills - before} while {'this loader' if of_loader else 'it'} ran; {limit} is"
-        f" {amount(room.limit)}.\n{usage.describe(room, pids, True, dataset)}"
+        f" {amount(room.limit)}.\n{usage.describe_kill(room, pids, dataset)}"
     )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from ..._base import _core, log
-from ..._base.activity import Activity
+from ..._base.activity import Activity, Awaited
 from ..._base.errors import amount
 from ..._base.interrupts import ignoring
 from .. import activity, proc
@@ -35,8 +35,6 @@ _STATES = {
     "T": "a signal or a debugger has stopped it",
     "D": "it is waiting for a disk or a network file system",
 }
-# A worker that the trainer is waiting for, and the batch. With no batch, it is to start an epoch.
-Awaited = tuple[int, int | None]
 
 
 class Watch:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
@@ -30,6 +31,7 @@ class WorkerGroup:
         dataset: object,
     ) -> None:
         self.pool, self.number, self.epochs = pool, number, epochs
+        epochs.pool = weakref.ref(pool)
         self.workers: dict[int, BaseProcess] = {}
         self.tasks: list[LatestTasks] = []  # of each worker
         self.threads_at_fork: dict[int, list[str]] = {}  # the trainer's others, for each worker

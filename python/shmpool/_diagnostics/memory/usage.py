@@ -30,21 +30,18 @@ def shares_before_workers(room: _core.MemoryLimit) -> Shares:
     return _with_others(room, _core.anonymous_bytes("/proc/self"), 0)
 
 
-def describe(
-    room: _core.MemoryLimit, pids: list[int], after_kill: bool, dataset: object = None
-) -> str:
+def describe_kill(room: _core.MemoryLimit, pids: list[int], dataset: object) -> str:
     """`pids` are the workers of this process's loaders, or with no dataset a Pool's processes."""
     workers = [size for pid in pids if (size := private_bytes(pid))]
     shares = _with_others(room, private_bytes(os.getpid()), sum(workers))
     # Memory was full when the kill came, so what is free now was the dead worker's.
-    freed = room.available if after_kill else 0
-    largest, remedy = _largest(shares._replace(workers=shares.workers + freed), dataset)
+    largest, remedy = _largest(shares._replace(workers=shares.workers + room.available), dataset)
     return (
         f"The pool has {amount(shares.pool)}. Private memory: {_parent(dataset)}"
-        f" {amount(shares.trainer)}, {len(workers)} {'surviving ' if after_kill else ''}worker(s)"
+        f" {amount(shares.trainer)}, {len(workers)} surviving worker(s)"
         f" {amount(shares.workers)}, other processes and the kernel {amount(shares.others)}."
-        + (f" The kill freed about {amount(freed)}." if after_kill else "")
-        + f"\nThe largest share belongs to {largest}. {remedy}"
+        f" The kill freed about {amount(room.available)}."
+        f"\nThe largest share belongs to {largest}. {remedy}"
     )
 
 

@@ -76,10 +76,14 @@ void Heap::free(Index index) {
 }
 
 std::vector<Range> Heap::free_ranges() const {
-  std::vector<Index> gaps;
-  list_tree(state_.root, gaps);
-  std::vector<Range> ranges(gaps.size());
-  std::ranges::transform(gaps, ranges.begin(), [&](Index gap) { return range(gap); });
+  std::vector<Range> ranges;
+  for (std::vector<Index> nodes{state_.root}; !nodes.empty();) {
+    const Index node = nodes.back();
+    nodes.pop_back();
+    if (node == 0) continue;
+    ranges.push_back(range(node));
+    nodes.insert(nodes.end(), {extents_[node].left, extents_[node].right});
+  }
   std::ranges::sort(ranges, {}, &Range::offset);
   return ranges;
 }

@@ -18,7 +18,7 @@ MUTANTS = {
     ),
     "share_memory_ moves a pool's storage": Mutant(
         "_tensors/storages.py",
-        "        return self\n    if MOVES_IN_PLACE and",
+        "        return self\n    if runtime.moves_storages() and",
         "        pass\n    if False and",
         "pool/test_holds.py::test_share_memory_leaves_a_batch_where_it_is",
     ),

@@ -57,6 +57,7 @@ class Runtime:
         self.in_worker = False  # or in a process forked from one
         self.modules_before = frozenset(sys.modules)  # those that were not imported for shmpool
         self.torch_fits: bool | None = None  # None until torch is imported
+        self.torch_moves_in_place = False  # it does from release 2.12 on
         self.inherited_slots: list[object] = []
         # Set by the top layer, and called when the choice has changed or a pool has been attached.
         self.on_change: Callable[[], None] = lambda: None
@@ -98,9 +99,7 @@ class Runtime:
 
     def moves_storages(self) -> bool:
         """Whether a private storage can move into the pool while its tensors stay as they are."""
-        return self.choice.moves_tensors and hasattr(
-            sys.modules["torch"].UntypedStorage, "_swap_data_ptr_"
-        )
+        return self.choice.moves_tensors and self.torch_moves_in_place
 
     def become_worker(self, pool: _core.Pool, directory: str | None) -> WorkerRole:
         self.batch_pool, self.batch_directory, self.made_batch_pool = pool, directory, False

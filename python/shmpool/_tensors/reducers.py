@@ -17,7 +17,7 @@ from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
 from .._codec import attachments, messages
 from .._codec.buffers import PLUG_INS, REGISTERED, TOKEN, same
-from . import MOVES_IN_PLACE, storages
+from . import storages
 
 _REDUCTIONS = "torch.multiprocessing.reductions:"
 
@@ -31,7 +31,7 @@ _REDUCTIONS = "torch.multiprocessing.reductions:"
 )
 def patch_reduce_storage(item: torch.UntypedStorage) -> Any:
     """Sends a storage as a handle, for a pickler other than shmpool's own."""
-    may_move = MOVES_IN_PLACE and runtime.choice.moves_tensors and item.device.type == "cpu"
+    may_move = runtime.moves_storages() and item.device.type == "cpu"
     if type(item) is torch.UntypedStorage and (may_move or _core.block_of(item)):
         destination = attachments.of_this_thread()
         packer = _core.Packer(destination, destination.rules)

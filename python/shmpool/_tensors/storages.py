@@ -13,13 +13,14 @@ from torch.multiprocessing import reductions
 from .._base import _core, errors, patching, pools, shortages
 from .._base.patching import Function, patch, within
 from .._base.runtime import runtime
-from . import MOVES_IN_PLACE
 
 Storage = torch.UntypedStorage
 
 _LIFT_LIMITS = "raise ulimit -f and ulimit -v"
 _STORAGE = "torch:UntypedStorage."
 _CPU = torch.device("cpu")
+
+runtime.torch_moves_in_place = hasattr(Storage, "_swap_data_ptr_")
 
 
 def for_a_batch(size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -117,7 +118,7 @@ def patch_share_memory(self: Storage, *args: Any, original: Function, **kwargs: 
     """Moves a private storage into the sharing pool, and leaves a pool's storage where it is."""
     if _core.keep_shared(self):
         return self
-    if MOVES_IN_PLACE and runtime.choice.moves_tensors and not _can_stay(self):
+    if runtime.moves_storages() and not _can_stay(self):
         pool = pools.open_sharing_pool()
         if pool is not None and _core.move_into(pool, self):
             return self
@@ -138,7 +139,7 @@ def patch_is_shared(self: Storage, *, original: Function) -> bool:
 )
 def patch_share_fd(self: Storage, *args: Any, original: Function, **kwargs: Any) -> Any:
     """Checks that `/dev/shm` has room, when torch's own way is used."""
-    way_out = _LIFT_LIMITS if MOVES_IN_PLACE else "upgrade to torch 2.12 or later"
+    way_out = _LIFT_LIMITS if runtime.torch_moves_in_place else "upgrade to torch 2.12 or later"
     _prepare_for_a_file(self, "descriptor", way_out)
     return original(self, *args, **kwargs)
 

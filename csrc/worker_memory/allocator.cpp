@@ -1,5 +1,7 @@
 #include "worker_memory/allocator.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -23,13 +25,30 @@ struct Caches {
 
 // Never destroyed: tensors are still freed while the process exits.
 std::atomic<Caches*> the_caches;
+// Temporaries from malloc, each used from its first page boundary on. posix_memalign would leave
+// scraps beside each, which glibc caches for good, and which split its free memory.
+std::array<std::atomic<void*>, 16> heap_blocks;
+
+void* first_page(void* block) {
+  return std::bit_cast<void*>(round_up(std::bit_cast<uintptr_t>(block), os::page_size()));
+}
+
+void* take_from_heap(size_t size, Contents contents) {
+  size += os::page_size();
+  void* block = contents == Contents::kZeros ? std::calloc(1, size) : std::malloc(size);
+  for (auto& entry : heap_blocks) {
+    if (void* none = nullptr; entry.compare_exchange_strong(none, block)) return first_page(block);
+  }
+  std::free(block);
+  return nullptr;
+}
 
 Arena* arena_of(const void* data) {
   Caches* caches = the_caches;
   return caches != nullptr && caches->arena.contains(data) ? &caches->arena : nullptr;
 }
 
-// Loans do, so most of the libraries' own pointers need no search.
+// Loans and heap blocks do, so most of the libraries' own pointers need no search.
 bool starts_a_page(const void* data) {
   return data != nullptr && (std::bit_cast<uintptr_t>(data) & (os::page_size() - 1)) == 0;
 }
@@ -98,14 +117,18 @@ void* allocate(size_t size, Contents contents) noexcept {
   caches->heap.look();
   // What a decoder has just freed can hold the tensors that are made from its output. Otherwise
   // the two caches would each grow to the worker's peak.
-  const bool is_for_malloc = size >= kChunk && !must_be_fresh &&
-                             caches->arena.must_grow_for(size) && caches->heap.is_better_for(size);
-  return is_for_malloc ? nullptr : caches->arena.allocate(size, contents);
+  if (size >= kChunk && !must_be_fresh && caches->arena.must_grow_for(size) &&
+      caches->heap.is_better_for(size)) {
+    if (void* data = take_from_heap(size, contents)) return data;
+  }
+  return caches->arena.allocate(size, contents);
 }
 
 size_t size_of(const void* data) noexcept {
   if (Arena* arena = arena_of(data)) return arena->size_of(data);
   if (!starts_a_page(data)) return 0;
+  if (auto* entry = std::ranges::find(heap_blocks, data, first_page); entry != heap_blocks.end())
+    return malloc_usable_size(*entry) - os::page_size();  // no less than was asked for
   const auto loan = collate_blocks::find(data);
   return loan ? loan->block.bytes().size() : 0;
 }
@@ -115,7 +138,11 @@ bool release(void* data) noexcept {
     arena->free(data);
     return true;
   }
-  return starts_a_page(data) && collate_blocks::take_back(data);
+  if (!starts_a_page(data)) return false;
+  auto* entry = std::ranges::find(heap_blocks, data, first_page);
+  if (entry == heap_blocks.end()) return collate_blocks::take_back(data);
+  std::free(entry->exchange(nullptr));  // in this order, since malloc may reuse the address at once
+  return true;
 }
 
 void move_out(void* data, void* destination, size_t size) noexcept {

@@ -121,6 +121,20 @@ def test_tensors_take_what_malloc_has_free_and_keep_their_values(pool):
     assert grown < PIECE and largest == [0, 1, 2, 0]
 
 
+def test_many_arrays_from_mallocs_free_memory_keep_their_values_also_when_resized(pool):
+    def values():
+        pieces()
+        arrays = [np.full(2 * MIB + number, number, np.uint8) for number in range(24)]
+        for array in arrays[::2]:
+            array.resize(len(array) + MIB, refcheck=False)
+        del arrays[1::4]
+        arrays += [np.zeros(2 * MIB, np.uint8) for _ in range(6)]
+        return [(int(each[0]), int(each.sum())) for each in arrays]
+
+    kept = [(number, number * (2 * MIB + number)) for number in range(24) if number % 4 != 1]
+    assert in_worker(values) == [kept + [(0, 0)] * 6]
+
+
 def test_memory_of_an_unusual_sample_goes_back_before_the_next_one_ends(pool):
     def work(index):
         before = private_memory()

@@ -1,7 +1,4 @@
 // Times the samples that a worker reads in one epoch. Times are in nanoseconds.
-//
-// The precise clock would cost a sample of a microsecond several percent. So after a batch of fast
-// samples the coarse clock is used, which sees only a sample that outlasts its tick.
 // Locking: the GIL.
 #pragma once
 
@@ -18,53 +15,42 @@ class SampleTimer {
  public:
   // Ends the batch's sample before `position`, if there is one, and begins the next.
   void step(int64_t position) {
-    const uint64_t now = is_precise_ ? os::now() : os::coarse_now();
+    const uint64_t now = os::now();
     const uint64_t took = now - std::exchange(last_step_, now);
     if (position == 0) {
       slowest_ = in_batch_ = 0;  // a batch that failed has had no end
       return;
     }
     ++in_batch_;
-    if (took != 0) add(took, position - 1, is_precise_ || 2 * took > 3 * tick_);
-    ++samples_;
+    add(took, position - 1);
   }
 
   // A batch whose samples were not seen one by one counts as one sample, at position -1.
   // Returns the time and the position of its slowest sample. Then, for the epoch so far: how much
   // longer than the others the first sample took, and the time in outliers.
   std::tuple<uint64_t, int64_t, uint64_t, uint64_t> end_batch(uint64_t took) {
-    if (in_batch_ == 0) {
-      add(took, -1, true);
-      ++samples_;
-    }
-    is_precise_ = took >= kFastSample * std::exchange(in_batch_, 0);
+    if (std::exchange(in_batch_, 0) == 0) add(took, -1);
     return {std::min(took, std::exchange(slowest_, 0)), std::exchange(slowest_position_, -1),
             first_ - std::min(first_, usual()), outliers_};
   }
 
  private:
-  static constexpr uint64_t kFastSample = 20'000;
   // An outlier takes at least this long, and this many times the mean.
   static constexpr uint64_t kShortestOutlier = 20'000'000;
   static constexpr uint64_t kOutlierFactor = 8;
 
   [[nodiscard]] uint64_t usual() const { return samples_ > 1 ? later_ / (samples_ - 1) : first_; }
 
-  void add(uint64_t took, int64_t position, bool is_certain) {
-    if (is_certain && took > slowest_) {
+  void add(uint64_t took, int64_t position) {
+    if (took > slowest_) {
       slowest_ = took;
       slowest_position_ = position;
     }
-    if (samples_ == 0) {
-      first_ = took;
-      return;
-    }
-    if (took >= kShortestOutlier && took > kOutlierFactor * usual()) outliers_ += took;
-    later_ += took;
+    if (samples_ > 0 && took >= kShortestOutlier && took > kOutlierFactor * usual())
+      outliers_ += took;
+    (samples_++ == 0 ? first_ : later_) += took;
   }
 
-  uint64_t tick_ = os::coarse_tick();
-  bool is_precise_ = true;
   uint64_t last_step_ = 0;
   uint64_t samples_ = 0;
   uint64_t first_ = 0;

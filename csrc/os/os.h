@@ -157,9 +157,6 @@ bool thread_exists(int id);
 bool start_thread(void* (*run)(void*));
 // Nanoseconds on a clock that all processes share, the one behind Python's time.monotonic().
 uint64_t now();
-// Nanoseconds on a clock that advances only at the kernel's tick, and is far cheaper than now().
-uint64_t coarse_now();
-uint64_t coarse_tick();
 std::chrono::nanoseconds process_cpu_time();
 std::chrono::nanoseconds thread_cpu_time();
 

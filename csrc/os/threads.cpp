@@ -10,10 +10,9 @@
 namespace shmpool::os {
 namespace {
 
-std::chrono::nanoseconds time_on(clockid_t clock,
-                                 int (*ask)(clockid_t, timespec*) = clock_gettime) {
+std::chrono::nanoseconds time_on(clockid_t clock) {
   timespec time{};
-  ask(clock, &time);
+  clock_gettime(clock, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
@@ -22,8 +21,6 @@ std::chrono::nanoseconds time_on(clockid_t clock,
 std::chrono::nanoseconds process_cpu_time() { return time_on(CLOCK_PROCESS_CPUTIME_ID); }
 std::chrono::nanoseconds thread_cpu_time() { return time_on(CLOCK_THREAD_CPUTIME_ID); }
 uint64_t now() { return time_on(CLOCK_MONOTONIC).count(); }
-uint64_t coarse_now() { return time_on(CLOCK_MONOTONIC_COARSE).count(); }
-uint64_t coarse_tick() { return time_on(CLOCK_MONOTONIC_COARSE, clock_getres).count(); }
 
 int process_id() { return getpid(); }
 int thread_id() { return static_cast<int>(syscall(SYS_gettid)); }

@@ -1,4 +1,3 @@
 """A DataLoader's path from its workers to its trainer."""
 
-# Before any module of this package is half imported, since torch's entry point imports them.
-import torch  # noqa: F401
+import torch  # noqa: F401  # before its entry point can meet one of these modules half imported

@@ -6,7 +6,7 @@ and then the number of records, all as 64-bit integers.
 
 import array
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ class Container:
     __slots__ = ("__dict__", "__weakref__", "_data", "_file")
     _data: memoryview
     _file: ReadableFile
+    _open: Callable[..., None]  # takes the file, and whether to populate its mapping
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -33,9 +34,6 @@ class Container:
     def __repr__(self: Any) -> str:
         count = f"{len(self):,} item{'' if len(self) == 1 else 's'}"
         return f"<{type(self).__name__} of {count}, in {amount(len(self._data))} of shared memory>"
-
-    def _open(self, descriptor: ReadableFile, populate: bool) -> None:
-        raise NotImplementedError
 
     def _by_handle(self) -> tuple[Any, ...]:
         return opened, (type(self), self._file, False), vars(self)

@@ -150,19 +150,11 @@ def _machine() -> tuple[object, ...]:
 
 def _wait_for(builder: _Offer) -> ReadableFile | None:
     """Return the builder's file once it is sealed, or None if the builder dies first."""
-    if (found := reopen(builder.path, builder.identity)) is None:
-        return None
-    while not sealed_files.is_sealed(found):
-        if not _is_alive(builder):
-            return None
+    found = reopen(builder.path, builder.identity)
+    while found is not None and not sealed_files.is_sealed(found):
         time.sleep(_POLL_SECONDS)
+        try:  # A builder keeps its descriptor until the last exchange.
+            found = reopen(builder.path, builder.identity)
+        except PermissionError:  # the kernel denies an exiting process's, before it removes them
+            return None
     return found
-
-
-def _is_alive(builder: _Offer) -> bool:
-    # A builder keeps its descriptor until the last exchange. Once it is exiting, the kernel
-    # first denies access to its descriptors and then removes them.
-    try:
-        return Identity.of(builder.path) == builder.identity
-    except (FileNotFoundError, PermissionError, ProcessLookupError):
-        return False

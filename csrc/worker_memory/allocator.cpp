@@ -127,8 +127,8 @@ void* allocate(size_t size, Contents contents) noexcept {
 size_t size_of(const void* data) noexcept {
   if (Arena* arena = arena_of(data)) return arena->size_of(data);
   if (!starts_a_page(data)) return 0;
-  if (auto* entry = std::ranges::find(heap_blocks, data, first_page); entry != heap_blocks.end())
-    return malloc_usable_size(*entry) - os::page_size();  // no less than was asked for
+  const auto* entry = std::ranges::find(heap_blocks, data, first_page);
+  if (entry != heap_blocks.end()) return malloc_usable_size(*entry) - os::page_size();
   const auto loan = collate_blocks::find(data);
   return loan ? loan->block.bytes().size() : 0;
 }

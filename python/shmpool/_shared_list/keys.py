@@ -6,6 +6,7 @@ the table holds the offset at which a key's encoding starts, or zero if it is em
 
 import marshal
 import numbers
+import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -51,5 +52,8 @@ def _built_in(key: object, storing: bool) -> object:
         except (OverflowError, TypeError, ValueError):  # such as infinity and NaN
             return _NO_EQUAL
     else:
-        return _NO_EQUAL
+        try:
+            found = operator.index(key)  # type: ignore[arg-type]
+        except TypeError:
+            return _NO_EQUAL
     return found if hash(found) == expected and found == key else _NO_EQUAL

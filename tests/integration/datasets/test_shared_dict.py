@@ -51,6 +51,19 @@ class Caseless(str):
         return self.lower() == other.lower()
 
 
+class Three:
+    """A dict takes it for 3, though it is not registered as a number."""
+
+    def __index__(self):
+        return 3
+
+    def __hash__(self):
+        return 3
+
+    def __eq__(self, other):
+        return other == 3
+
+
 class Labelled(SharedDict):
     pass
 
@@ -70,7 +83,7 @@ def test_keys_are_found_as_a_dict_finds_them():
         *(np.int64(3), np.uint64(2**63), np.float32(3), np.True_, np.bytes_(b"a"), np.str_("a")),
         *(float("nan"), float("inf"), None, frozenset(), memoryview(b"a"), "n", "A", Caseless("B")),
         *((4.0, b"y"), (np.int8(3),), (3, None), ([],), [3], {}, bytearray(b"a"), np.array(3)),
-        *(torch.tensor(3), torch.tensor(3.0)),
+        *(torch.tensor(3), torch.tensor(3.0), torch.arange(2), Three(), (Three(),)),
     ]
     for key in KEYS + others:
         for method in ("__getitem__", "__contains__", "get"):
@@ -90,6 +103,10 @@ def test_pairs_keep_their_order_and_the_last_value_of_a_repeated_key(count):
     assert list(map(type, shared)) == list(map(type, plain))
     assert list(reversed(shared)) == list(reversed(plain))
     assert list(shared.values()) == list(plain.values()) and count + 10 not in shared
+
+
+def test_key_that_is_an_integer_only_by_its_index_is_stored():
+    assert SharedDict([(Three(), "found")])[3] == "found"
 
 
 def test_nothing_can_change_it():

@@ -34,6 +34,7 @@ void* first_page(void* block) {
 }
 
 void* take_from_heap(size_t size, Contents contents) {
+  if (std::ranges::find(heap_blocks, nullptr, first_page) == heap_blocks.end()) return nullptr;
   size += os::page_size();
   void* block = contents == Contents::kZeros ? std::calloc(1, size) : std::malloc(size);
   for (auto& entry : heap_blocks) {

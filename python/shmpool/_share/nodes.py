@@ -126,7 +126,9 @@ class _Pickler(pickle.Pickler):
         return reductions.rebuild_typed_storage, (once, dtype)
 
     def _memory_at(self, start: int, size: int, owner: object) -> Call:
-        return self._memory.setdefault((start, size), _as_bytes(start, size, owner))
+        if (start, size) not in self._memory:
+            self._memory[start, size] = _as_bytes(start, size, owner)
+        return self._memory[start, size]
 
 
 def _as_bytes(start: int, size: int, owner: Any) -> Call:
